@@ -1,0 +1,55 @@
+"""Federated continual learning with prompts, in JAX.
+
+Names are imported when first used, so that the command line starts at once.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from c2prompt_jax import aggregation, distributions, metrics
+    from c2prompt_jax.config import base_config, get_config
+    from c2prompt_jax.data.arrays import Arrays
+    from c2prompt_jax.engine.model import Model, load
+    from c2prompt_jax.engine.results import Result
+    from c2prompt_jax.engine.run import run
+    from c2prompt_jax.errors import C2PromptError
+
+__all__ = [
+    "Arrays",
+    "C2PromptError",
+    "Model",
+    "Result",
+    "aggregation",
+    "base_config",
+    "distributions",
+    "get_config",
+    "load",
+    "metrics",
+    "run",
+]
+
+_HOMES = {
+    "Arrays": "data.arrays",
+    "C2PromptError": "errors",
+    "Model": "engine.model",
+    "Result": "engine.results",
+    "base_config": "config",
+    "get_config": "config",
+    "load": "engine.model",
+    "run": "engine.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

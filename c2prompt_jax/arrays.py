@@ -1,0 +1,61 @@
+"""What the equations share: array types, the legend of axis letters, and full-precision arithmetic.
+
+B examples        S tokens of a sequence    D the backbone's width
+K clients         T, U tasks                M components of all clients
+C real classes    Y classes of one task     J phases
+E prompted blocks N components of a slot    L tokens of a prompt
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Array = jax.Array
+PyTree = Any
+
+# Accelerators round float32 products by default, and relations raise the result to the 30th power.
+einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+
+
+def length(squared_length: Array) -> Array:
+    """A square root that can be divided by and differentiated at zero."""
+    return jnp.sqrt(squared_length + 1e-24)
+
+
+def unit(vectors: Array) -> Array:
+    """Scales the last axis to length 1. Zero stays zero."""
+    return vectors / length(jnp.square(vectors).sum(-1, keepdims=True))
+
+
+def shares(weights: Array) -> Array:
+    """Scales the last axis to sum to 1. Zero stays zero."""
+    total = weights.sum(-1, keepdims=True)
+    return weights / jnp.where(total > 0, total, 1)
+
+
+def take(tree: PyTree, index: Any) -> PyTree:
+    """Indexes the leading axis of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def where_rows(condition: Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    """Selects between two pytrees along the leading axes that `condition` has."""
+
+    def select(first: Array, second: Array) -> Array:
+        return jnp.where(jnp.expand_dims(condition, range(condition.ndim, first.ndim)), first, second)
+
+    return jax.tree.map(select, chosen, otherwise)
+
+
+@jax.jit
+def put_rows(tree: PyTree, rows: Array, values: PyTree, where: Array) -> PyTree:
+    """Writes `values[k]` to row `rows[k]` of every leaf, for each k at which `where` holds."""
+    return jax.tree.map(
+        lambda leaf, new: leaf.at[jnp.where(where, rows, len(leaf))].set(new, mode="drop"), tree, values
+    )
+
+
+def size_in_bytes(tree: PyTree) -> int:
+    return sum(int(leaf.size) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

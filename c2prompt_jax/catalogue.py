@@ -1,0 +1,39 @@
+"""All that is known about a dataset's images short of their pixels. Readers write it, and scenarios plan with it."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+
+class Split(IntEnum):
+    TRAIN = 0
+    TEST = 1
+    VALIDATION = 2
+    UNDECIDED = 3
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """Each array has one entry per image."""
+
+    class_names: tuple[str, ...]
+    labels: np.ndarray
+    splits: np.ndarray
+    order: np.ndarray | None = None  # The sequence in which to consider the images, if not as they stand.
+    listed: bool = False  # Whether a published list fixes that sequence, so that slices follow it unshuffled.
+    class_keys: tuple[str, ...] | None = None  # Published ids, such as WordNet's, where they differ from the names.
+    groups: np.ndarray | None = None
+    sites: np.ndarray | None = None
+    phases: np.ndarray | None = None
+    domains: np.ndarray | None = None
+
+    def rows(self, split: Split) -> np.ndarray:
+        order = np.arange(len(self.labels)) if self.order is None else self.order
+        return order[self.splits[order] == split]
+
+    def by_class(self, rows: np.ndarray) -> list[np.ndarray]:
+        """`rows`, cut into one array for each class, in their order."""
+        labels = self.labels[rows]
+        ends = np.cumsum(np.bincount(labels, minlength=len(self.class_names)))
+        return np.split(rows[np.argsort(labels, kind="stable")], ends[:-1])

@@ -1,0 +1,141 @@
+"""The door between `ml_collections` configs and validated settings."""
+
+import dataclasses
+import os
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from c2prompt_jax import methods, scenarios
+from c2prompt_jax.errors import C2PromptError, unknown
+from c2prompt_jax.schema import Seed, parse_section, parse_value
+from c2prompt_jax.settings import (
+    BackboneSettings,
+    DataSettings,
+    EvaluationSettings,
+    RuntimeSettings,
+    Settings,
+    TrainSettings,
+)
+
+_PACKAGE = Path(__file__).parent
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def shipped_names() -> list[str]:
+    return sorted(file.stem for file in SHIPPED.glob("*.py"))
+
+
+def base_config(method: str = "c2prompt", scenario: str = "overlapping") -> ConfigDict:
+    """Every field at its default, for a config file to start from.
+
+    >>> base_config("powder").train.batch_size
+    64
+    """
+    sections = {name: dataclasses.asdict(section()) for name, section in _sections(method, scenario).items()}
+    config = ConfigDict({"seed": 0, **sections}, type_safe=False)
+    for field, value in methods.defaults(method, scenario).items():
+        set_field(config, field, value)
+    return config
+
+
+def get_config(name: str | os.PathLike[str], method: str | None = None) -> ConfigDict:
+    """A shipped config by name, or the config of a Python file that defines `get_config(method)`.
+
+    >>> get_config("quickstart", method="powder").backbone.name
+    'facebook/dinov2-small'
+    """
+    file = _locate(os.fspath(name))
+    try:
+        build = runpy.run_path(str(file)).get("get_config")
+        config = None if build is None else build() if method is None else build(method)
+    except C2PromptError:
+        raise
+    except Exception as error:
+        raise C2PromptError(f"The config file {file} failed: {type(error).__name__}: {error}") from error
+    if not isinstance(config, ConfigDict):
+        raise C2PromptError(f"{file} must define get_config(method), which returns an ml_collections.ConfigDict.")
+    return config
+
+
+def set_field(config: ConfigDict, field: str, value: Any) -> None:
+    """Sets a dotted field that the config already has."""
+    fields = flatten(config.to_dict())
+    if field not in fields:
+        section = field.partition(".")[0] + "."
+        raise unknown("config field", field, [name for name in fields if name.startswith(section)] or fields)
+    if field == "method.name" and value != fields[field]:
+        raise C2PromptError(f"A method brings settings of its own, so choose it as --config=CONFIG:{value}.")
+    *sections, name = field.split(".")
+    for section in sections:
+        config = config[section]
+    with config.ignore_type():
+        config[name] = value
+
+
+def resolve(config: ConfigDict | Mapping[str, Any]) -> Settings:
+    """Validates a config. A field that it lacks takes its default."""
+    if not isinstance(config, ConfigDict | Mapping):
+        raise C2PromptError(f"Expected a config, such as get_config('quickstart') gives, but got {config!r}.")
+    values = config.to_dict() if isinstance(config, ConfigDict) else dict(config)
+    seed = parse_value(Seed, values.pop("seed", 0), "seed")
+    for name, section in values.items():
+        if name not in Settings.__dataclass_fields__:
+            raise unknown("config field", name, Settings.__dataclass_fields__)
+        if not isinstance(section, Mapping):
+            raise C2PromptError(f"{name} is a group of fields, but was set to {section!r}.")
+    method = values.get("method", {}).get("name", "c2prompt")
+    scenario = values.get("scenario", {}).get("name", "overlapping")
+    sections = _sections(method, scenario)
+    return Settings(seed, **{name: parse_section(sections[name], values.get(name, {}), name) for name in sections})
+
+
+def defaults_of(settings: Settings) -> dict[str, Any]:
+    """The default of each field, under the method and scenario of `settings`."""
+    return experiment_fields(base_config(settings.method.name, settings.scenario.name).to_dict())
+
+
+def changed_fields(settings: Settings) -> dict[str, Any]:
+    defaults = defaults_of(settings)
+    return {name: value for name, value in experiment_fields(settings.to_dict()).items() if value != defaults[name]}
+
+
+def experiment_fields(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Every field by dotted name, except those under `runtime`."""
+    return {name: value for name, value in flatten(values).items() if not name.startswith("runtime.")}
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested values by dotted name, with tuples as the lists that JSON makes of them."""
+    flat = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = list(value) if isinstance(value, tuple) else value
+    return flat
+
+
+def _sections(method: str, scenario: str) -> dict[str, Any]:
+    return {
+        "data": DataSettings,
+        "backbone": BackboneSettings,
+        "scenario": scenarios.find(scenario).Settings,
+        "train": TrainSettings,
+        "method": methods.find(method).Settings,
+        "evaluation": EvaluationSettings,
+        "runtime": RuntimeSettings,
+    }
+
+
+def _locate(name: str) -> Path:
+    if Path(name).expanduser().is_file():
+        return Path(name).expanduser()
+    if name.endswith(".py") or os.sep in name:
+        raise C2PromptError(f"The config file {name} does not exist. Shipped configs: {', '.join(shipped_names())}.")
+    if name.lower() not in shipped_names():
+        raise unknown("config", name, shipped_names())
+    return SHIPPED / f"{name.lower()}.py"

@@ -1,0 +1,89 @@
+"""The terminal or notebook cell that a run talks to: notes, and progress with the time left."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+_SECONDS_BETWEEN_LINES = 30
+_logger = logging.getLogger("c2prompt_jax")
+
+
+@dataclass
+class Audience:
+    console: Console
+    notes: list[str] = field(default_factory=list)
+
+
+_audience: ContextVar[Audience | None] = ContextVar("audience", default=None)
+
+
+@contextmanager
+def audience(quiet: bool = False) -> Iterator[Audience]:
+    """Shows what is said inside the block, unless `quiet`. Names are users' text, so nothing is read as markup."""
+    listening = Audience(Console(quiet=quiet, markup=False, emoji=False, highlight=False))
+    token = _audience.set(listening)
+    try:
+        yield listening
+    finally:
+        _audience.reset(token)
+
+
+def say(message: RenderableType) -> None:
+    if listening := _audience.get():
+        listening.console.print(message, soft_wrap=isinstance(message, str))
+
+
+def note(message: str) -> None:
+    """Something that the user should know about their run. It is shown, logged and kept with the results."""
+    _logger.info(message)
+    if (listening := _audience.get()) and message not in listening.notes:
+        listening.notes.append(message)
+        say(f"Note: {message}")
+
+
+def some(names: Iterable[object], limit: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    listed = [str(name) for name in names]
+    return ", ".join(listed[:limit]) + (f" and {len(listed) - limit} more" if len(listed) > limit else "")
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+@contextmanager
+def progress(label: str, total: float, done: float = 0) -> Iterator[Callable[..., None]]:
+    """Yields `update(done, label=None)`, which moves a bar or, away from a terminal, now and then prints a line."""
+    listening = _audience.get()
+    console = listening.console if listening else Console(quiet=True)
+    live = (console.is_terminal or console.is_jupyter) and not console.quiet
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    bar = Progress(*columns, TextColumn("{task.fields[left]}"), console=console, transient=True)
+    task = bar.add_task(label, total=total, completed=done, left="")
+    started = last_line = time.monotonic()
+
+    def update(completed: float, doing: str | None = None) -> None:
+        nonlocal last_line
+        now = time.monotonic()
+        left = (
+            f"{duration((now - started) * (total - completed) / (completed - done))} left" if completed > done else ""
+        )
+        bar.update(task, completed=completed, description=doing or label, left=left)
+        if not live and now - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = now
+            say(f"{doing or label}: {completed / total:.0%} {left}".rstrip())
+
+    if live:
+        bar.start()
+    try:
+        yield update
+    finally:
+        if live:
+            bar.stop()

@@ -1,0 +1,98 @@
+"""Slots of prompt components, and the prompt that they compose for an image (Eqs. 1-2).
+
+A slot is a dict of keys `K` [E, N, D], attention vectors `A` [E, N, D] and prompts `P` [E, N, L, D].
+A pool is the same with a leading task axis. Axis letters are listed in `arrays`.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from c2prompt_jax.arrays import Array, einsum, length, shares, take, where_rows
+
+Slots = dict[str, Array]
+
+
+class Mixture(NamedTuple):
+    """The mixed slots that a task draws on. The task's own comes first."""
+
+    selected: Array  # [U] rows of the mixed pool
+    own_share: Array  # [U] the weight of the task's raw slot in each of them
+    weight: Array  # [U] 1 / (number selected), or 0 for padding
+
+
+def empty_pool(tasks: int, blocks: int, components: int, tokens: int, width: int) -> Slots:
+    vectors = jnp.zeros((tasks, blocks, components, width), jnp.float32)
+    return {"K": vectors, "A": vectors, "P": jnp.zeros((tasks, blocks, components, tokens, width), jnp.float32)}
+
+
+@jax.jit
+def add_slots(pool: Slots, noise: Slots, new: Array) -> Slots:
+    """Fills the slots marked `new` [T] with unit components orthogonal to those of all earlier tasks.
+
+    Once the components outnumber the dimensions, a slot is only orthogonal within itself.
+    `noise` is Gaussian, in the pool's shapes.
+    """
+
+    def orthonormal(rows: Array) -> Array:
+        return jnp.linalg.qr(rows.mT)[0].mT
+
+    def fill_block(stored: Array, random: Array) -> Array:
+        tasks, components = stored.shape[:2]
+        vectors = where_rows(new, random, stored).reshape(tasks, components, -1)
+        fitting = min(tasks, vectors.shape[-1] // components)
+        jointly = orthonormal(vectors[:fitting].reshape(fitting * components, -1)).reshape(fitting, components, -1)
+        filled = jnp.concatenate([jointly, orthonormal(vectors[fitting:])])
+        return where_rows(new, filled.reshape(stored.shape), stored)
+
+    return jax.tree.map(jax.vmap(fill_block, in_axes=1, out_axes=1), pool, noise)
+
+
+@jax.jit
+def mix_slots(relations: Array, pool: Slots) -> Slots:
+    """Row t of the result is the sum over u of `relations[t, u]` times slot u."""
+    return jax.tree.map(lambda slots: einsum("tu,u...->t...", relations, slots), pool)
+
+
+@partial(jax.jit, static_argnames="most")
+def select_mixtures(relations: Array, tasks: Array, started: Array, count: int, most: int) -> Mixture:
+    """For each of `tasks`, the `count` started tasks that are most related to it, padded to `most`.
+
+    `relations` is [T, T] and `started` is boolean [T].
+    """
+
+    def select(task: Array) -> Mixture:
+        ranking = jnp.where(started, relations[task], -jnp.inf).at[task].set(jnp.inf)
+        _, selected = jax.lax.top_k(ranking, min(most, len(relations)))
+        used = started[selected] & (jnp.arange(len(selected)) < count)
+        return Mixture(selected, relations[selected, task], shares(used.astype(jnp.float32)))
+
+    return jax.vmap(select)(tasks)
+
+
+def selected_slots(mixed_pool: Slots, mixture: Mixture, change: Slots | None = None) -> Slots:
+    """A task's mixed slots [U, ...], after its raw slot has moved by `change` since the pool was mixed.
+
+    Mixing is linear, so the pool is mixed once a round and shared by all clients.
+    """
+    slots = take(mixed_pool, mixture.selected)
+    if change is None:
+        return slots
+    return jax.tree.map(lambda mixed, moved: mixed + einsum("u,...->u...", mixture.own_share, moved), slots, change)
+
+
+def coefficients(query: Array, slots: Slots) -> Array:
+    """Eq. 2: the cosine of `query * A` and `K`. Queries [B, D] and slots [T, ...] give [B, E, T, N]."""
+    keys, attention = slots["K"], slots["A"]
+    dots = einsum("bd,tend->betn", query, attention * keys)
+    query_lengths = length(einsum("bd,tend->betn", jnp.square(query), jnp.square(attention)))
+    key_lengths = length(einsum("tend,tend->etn", keys, keys))
+    return dots / query_lengths / key_lengths
+
+
+def compose(query: Array, slots: Slots, weight: Array) -> tuple[Array, Array]:
+    """Eq. 1: each image's prompt [B, E, L, D] from slots weighted by `weight` [T], and its coefficients [B, E, T, N]."""
+    alpha = coefficients(query, slots)
+    return einsum("betn,tenld->beld", alpha * weight[:, None], slots["P"]), alpha

@@ -1,0 +1,66 @@
+"""How alike tasks and classes are, judged by the prompt components that their images use.
+
+A class's signature [E, T, N] is the mean coefficient of its images for every component. A task's signatures
+cover only some slots, marked in its row of `covered` [T, T], and are zero elsewhere.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from c2prompt_jax.arrays import Array, einsum, length, shares
+
+
+def _similarities(first: Array, first_covered: Array, second: Array, second_covered: Array) -> Array:
+    """Cosines on the slots that both sides cover, averaged over blocks and clipped at 0.
+
+    One task's signatures [Y, E, U, N] against every task's [T, Z, E, U, N] give [Y, T, Z].
+    """
+    dots = einsum("yeun,tzeun->ytze", first, second)
+    first_lengths = length(einsum("yeu,tu->yte", jnp.square(first).sum(-1), second_covered.astype(first.dtype)))
+    second_lengths = length(einsum("tzeu,u->tze", jnp.square(second).sum(-1), first_covered.astype(first.dtype)))
+    return jnp.maximum((dots / first_lengths[:, :, None] / second_lengths).mean(-1), 0)
+
+
+def _sharpen(similarities: Array, exponent: float | Array) -> Array:
+    # Dividing by the row's largest entry first keeps a high power from underflowing.
+    return shares((similarities / jnp.maximum(similarities.max(-1, keepdims=True), 1e-30)) ** exponent)
+
+
+@jax.jit
+def task_relations(signatures: Array, covered: Array, exponent: float) -> Array:
+    """Powder's R [T, T] from class signatures [T, Y, E, T, N]. Rows of started tasks sum to 1."""
+    by_task = signatures.sum(1, keepdims=True)  # A cosine does not tell the sum of the classes from their mean.
+    similarities = jax.vmap(_similarities, in_axes=(0, 0, None, None))(by_task, covered, by_task, covered)
+    return _sharpen(similarities[:, 0, :, 0], exponent)
+
+
+@partial(jax.jit, static_argnames="keep")
+def class_relations(signatures: Array, covered: Array, tasks: Array, exponent: float, keep: int) -> tuple[Array, Array]:
+    """The nonzero entries of Powder's Q, for the classes of `tasks` [K], worked out one task at a time.
+
+    Returns weights [K, Y, keep], largest first, and their columns, where class y of task t is column t * Y + y.
+    """
+    task_count, classes = signatures.shape[:2]
+
+    def rows_of(task: Array) -> tuple[Array, Array]:
+        similarities = _similarities(signatures[task], covered[task], signatures, covered)
+        similarities = similarities.at[:, task].multiply(jnp.eye(classes))
+        nearest, columns = jax.lax.top_k(similarities.reshape(classes, -1), min(keep, task_count * classes))
+        return _sharpen(nearest, exponent), columns
+
+    return jax.lax.map(rows_of, tasks)
+
+
+@jax.jit
+def positional_task_relations(signatures: Array, covered: Array, exponent: float) -> Array:
+    """R [T, T] as the C²Prompt authors' code has it, from class signatures [T, Y, E, T, N].
+
+    Each component gives a vector over a task's classes, and two tasks' vectors are compared position by position.
+    """
+    directions = signatures / length(jnp.square(signatures).sum(1, keepdims=True))
+    blocks, components = signatures.shape[2], signatures.shape[4]
+    shared_slots = einsum("tu,su->ts", covered.astype(signatures.dtype), covered.astype(signatures.dtype))
+    cosines = einsum("tyeun,syeun->ts", directions, directions) / (jnp.maximum(shared_slots, 1) * blocks * components)
+    return _sharpen(jnp.maximum(cosines, 0), exponent)

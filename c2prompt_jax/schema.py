@@ -1,0 +1,90 @@
+"""Checks plain values against a dataclass's annotations. Text from a flag is read as the field's type."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from c2prompt_jax.errors import C2PromptError, unknown
+
+Section = TypeVar("Section")
+
+
+class Rule(NamedTuple):
+    holds: Callable[[Any], bool]
+    wording: str
+
+
+Count = Annotated[int, Rule(lambda value: value >= 1, "at least 1")]
+Index = Annotated[int, Rule(lambda value: value >= 0, "at least 0")]
+Seed = Annotated[int, Rule(lambda value: 0 <= value < 2**32, "from 0 to 4294967295")]
+Positive = Annotated[float, Rule(lambda value: value > 0, "above 0")]
+NonNegative = Annotated[float, Rule(lambda value: value >= 0, "at least 0")]
+Probability = Annotated[float, Rule(lambda value: 0 <= value <= 1, "from 0 to 1")]
+Share = Annotated[float, Rule(lambda value: 0 < value <= 1, "a fraction above 0 and at most 1")]
+PartShare = Annotated[float, Rule(lambda value: 0 <= value < 1, "a fraction from 0 to below 1")]
+Blocks = Annotated[
+    tuple[Index, ...], Rule(lambda value: bool(value) and list(value) == sorted(set(value)), "a rising list of blocks")
+]
+
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_WORDING = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+
+
+def parse_section(section: type[Section], values: Mapping[str, Any], prefix: str) -> Section:
+    """Builds the frozen dataclass `section`. Errors name a field as `prefix.field`."""
+    hints = get_type_hints(section, include_extras=True)
+    names = [field.name for field in dataclasses.fields(section)]  # type: ignore[arg-type]
+    for name in values:
+        if name not in names:
+            raise unknown("config field", f"{prefix}.{name}", [f"{prefix}.{known}" for known in names])
+    return section(**{name: parse_value(hints[name], value, f"{prefix}.{name}") for name, value in values.items()})
+
+
+def parse_value(hint: Any, value: Any, name: str) -> Any:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        parsed = parse_value(arguments[0], value, name)
+        if not arguments[1].holds(parsed):
+            raise C2PromptError(f"{name} must be {arguments[1].wording}, but is {parsed!r}.")
+        return parsed
+    if origin in (Union, UnionType):
+        if value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null", "")):
+            return None
+        return parse_value(next(option for option in arguments if option is not NoneType), value, name)
+    if origin is Literal:
+        choice = str(value).strip().lower()
+        if choice not in arguments:
+            raise unknown(name, str(value), arguments)
+        return choice
+    if origin is tuple:
+        return _parse_tuple(arguments, value, name)
+    try:
+        return _parse_scalar(hint, value)
+    except (KeyError, TypeError, ValueError):
+        raise C2PromptError(f"{name} must be {_WORDING[hint]}, but is {value!r}.") from None
+
+
+def _parse_tuple(arguments: tuple[Any, ...], value: Any, name: str) -> tuple[Any, ...]:
+    if isinstance(value, str):
+        value = [item.strip(" '\"") for item in value.strip("()[] ").split(",") if item.strip()]
+    items = list(value) if isinstance(value, list | tuple | range) else [value]
+    if arguments[-1] is not ... and len(items) != len(arguments):
+        raise C2PromptError(f"{name} must have {len(arguments)} values, but has {len(items)}.")
+    return tuple(parse_value(arguments[0], item, name) for item in items)
+
+
+def _parse_scalar(hint: type, value: Any) -> Any:
+    if hint is str:
+        return os.fspath(value)
+    if hint is bool:
+        return _BOOLEANS[str(value).strip().lower()]
+    if isinstance(value, bool) or not isinstance(value, str | (Integral if hint is int else Real)):
+        raise TypeError(value)
+    number = hint(value)
+    if not math.isfinite(number):
+        raise ValueError(value)
+    return number

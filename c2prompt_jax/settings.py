@@ -1,0 +1,86 @@
+"""Every setting that does not belong to one method or scenario, with its default. `docs/configuration.md` explains them."""
+
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, Literal
+
+from c2prompt_jax.schema import Count, NonNegative, PartShare, Positive, Rule, Seed, Share
+
+Range = Annotated[tuple[Positive, Positive], Rule(lambda pair: pair[0] <= pair[1], "a low and a high value")]
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    name: str = "folder"
+    path: str | None = None
+    domains: tuple[str, ...] | None = None
+    split_seed: Seed = 0
+    test_share: Annotated[float, Rule(lambda share: 0 < share < 1, "a fraction between 0 and 1")] = 0.2
+    validation_share: PartShare = 0.0
+    resize: Literal["short_side", "stretch"] = "short_side"
+    centre_share: Share = 0.875
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+
+
+@dataclass(frozen=True)
+class BackboneSettings:
+    name: str = "timm/vit_base_patch16_224.augreg_in21k_ft_in1k"
+    image_size: Annotated[int, Rule(lambda size: 1 <= size <= 2048, "from 1 to 2048")] = 224
+    epsilon: Positive | None = None
+    pixel_mean: tuple[float, float, float] | None = None
+    pixel_std: tuple[Positive, Positive, Positive] | None = None
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    epochs: Count = 10
+    batch_size: Count = 64
+    optimizer: Literal["adam", "sgd"] = "adam"
+    learning_rate: Positive = 0.005
+    augment: Literal["none", "flip", "crop"] = "crop"
+    crop_area: Range = (0.08, 1.0)
+    crop_aspect: Range = (3 / 4, 4 / 3)
+
+
+@dataclass(frozen=True)
+class EvaluationSettings:
+    task_free: bool = True
+    references: bool = False
+
+
+@dataclass(frozen=True)
+class RuntimeSettings:
+    """How a run executes. None of this belongs to the experiment, so it may change when a run resumes."""
+
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    memory_gb: Positive | None = None
+    keep_gb: NonNegative | None = None
+    client_chunk: Count | None = None
+    micro_batch: Count | None = None
+    remat: bool | None = None
+    unroll: bool | None = None
+    devices: Count | None = None
+    client_shards: Count | None = None
+    cache_dir: str | None = None
+    compilation_cache: bool = True
+    mirror: str | None = None
+    checksums: str | None = None
+    download_timeout: Positive = 60.0
+    assume_yes: bool = False
+    quiet: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A validated config. `scenario` and `method` are the settings classes of the ones that it names."""
+
+    seed: int
+    data: DataSettings
+    backbone: BackboneSettings
+    scenario: Any
+    train: TrainSettings
+    method: Any
+    evaluation: EvaluationSettings
+    runtime: RuntimeSettings
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)

@@ -1,0 +1,33 @@
+"""Names as people type them: the same name in another case, spacing or Unicode form is the same name."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def tidy(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def canonical(name: str) -> str:
+    return tidy(name).casefold()
+
+
+def natural_key(name: str) -> list[tuple[int, str]]:
+    """Sorts `site 2` before `site 10`."""
+    parts = re.split(r"([0-9]+)", canonical(name))
+    return [(int(part), part) if index % 2 else (-1, part) for index, part in enumerate(parts)]
+
+
+def enumerate_names(names: Sequence[str]) -> tuple[tuple[str, ...], np.ndarray]:
+    """The distinct names in natural order, each in its commonest spelling, and the index of every entry among them."""
+    spellings: dict[str, str] = {}
+    counts = Counter(names)
+    for name in sorted(counts, key=lambda name: (-counts[name], name)):
+        spellings.setdefault(canonical(name), tidy(name))
+    positions = {key: index for index, key in enumerate(sorted(spellings, key=natural_key))}
+    index_of = {name: positions[canonical(name)] for name in counts}
+    return tuple(spellings[key] for key in positions), np.array([index_of[name] for name in names], int)
