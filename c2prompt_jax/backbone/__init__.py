@@ -1,0 +1,1 @@
+"""The frozen vision transformer and its weight loaders."""

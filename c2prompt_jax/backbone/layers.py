@@ -1,0 +1,61 @@
+"""The vision transformer's layers. Products run in `dtype`; norms, softmax and the residual stream stay in float32."""
+
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from c2prompt_jax.arrays import Array
+
+LayerNorm = partial(nn.LayerNorm, use_fast_variance=False)
+
+
+class Embedding(nn.Module):
+    """Normalised pixels [B, H, W, 3] to tokens [B, S, D], the class token first."""
+
+    patch: int
+    width: int
+    dtype: Any
+
+    @nn.compact
+    def __call__(self, pixels: Array) -> Array:
+        batch, side = len(pixels), pixels.shape[1] // self.patch
+        patches = pixels.reshape(batch, side, self.patch, side, self.patch, 3).transpose(0, 1, 3, 2, 4, 5)
+        tokens = nn.Dense(self.width, dtype=self.dtype, name="patches")(patches.reshape(batch, side * side, -1))
+        class_token = self.param("class_token", nn.initializers.zeros, (self.width,))
+        positions = self.param("positions", nn.initializers.zeros, (1 + side * side, self.width))
+        return jnp.concatenate([jnp.broadcast_to(class_token, (batch, 1, self.width)), tokens], axis=1) + positions
+
+
+class Block(nn.Module):
+    """A pre-norm block over tokens [B, S, D]. With `class_token_only` it computes just that row, [B, 1, D]."""
+
+    heads: int
+    mlp_width: int
+    epsilon: float
+    dtype: Any
+    class_token_only: bool = False
+
+    @nn.compact
+    def __call__(self, tokens: Array) -> Array:
+        width = tokens.shape[-1]
+        dense = partial(nn.Dense, dtype=self.dtype)
+        rows = slice(0, 1) if self.class_token_only else slice(None)
+
+        normed = LayerNorm(self.epsilon, name="attention_norm")(tokens)
+        queries = dense(width, name="query")(normed[:, rows])
+        keys, values = dense(width, name="key")(normed), dense(width, name="value")(normed)
+        tokens = tokens[:, rows] + dense(width, name="output")(attend(queries, keys, values, self.heads))
+
+        expanded = dense(self.mlp_width, name="expand")(LayerNorm(self.epsilon, name="mlp_norm")(tokens))
+        return tokens + dense(width, name="contract")(nn.gelu(expanded, approximate=False))
+
+
+def attend(queries: Array, keys: Array, values: Array, heads: int) -> Array:
+    """Multi-head attention of queries [B, Q, D] over keys and values [B, S, D]."""
+    q, k, v = (array.reshape(*array.shape[:2], heads, -1) for array in (queries, keys, values))
+    scores = jnp.einsum("bqhd,bshd->bhqs", q * q.shape[-1] ** -0.5, k).astype(jnp.float32)
+    weights = jax.nn.softmax(scores).astype(v.dtype)
+    return jnp.einsum("bhqs,bshd->bqhd", weights, v).reshape(queries.shape)

@@ -1,0 +1,106 @@
+"""The frozen ViT as a pytree, cut so that passes can share the blocks that no prompt reaches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from c2prompt_jax.arrays import Array, PyTree, take
+from c2prompt_jax.backbone.layers import Block, Embedding, LayerNorm
+
+
+@dataclass(frozen=True)
+class Architecture:
+    width: int
+    depth: int
+    heads: int
+    mlp_width: int
+    patch: int
+    image_size: int
+    epsilon: float
+    pixel_mean: tuple[float, ...]
+    pixel_std: tuple[float, ...]
+
+    @property
+    def tokens(self) -> int:
+        return 1 + (self.image_size // self.patch) ** 2
+
+    @property
+    def parameters(self) -> int:
+        """Those of the blocks' matrices, which are nearly all."""
+        return self.depth * self.width * (4 * self.width + 2 * self.mlp_width)
+
+
+@struct.dataclass
+class Backbone:
+    """Weights and the ways to run them. Pass it to jitted functions as an argument, so that it is never a constant."""
+
+    embedding: PyTree
+    blocks: PyTree  # Stacked, to be scanned, which compiles sooner; or a tuple, to be unrolled, which runs faster.
+    final_norm: PyTree
+    architecture: Architecture = struct.field(pytree_node=False)
+    dtype: str = struct.field(pytree_node=False, default="float32")
+    remat: bool = struct.field(pytree_node=False, default=False)
+
+    def embed(self, pixels: Array) -> Array:
+        """Pixels [B, H, W, 3] in [0, 1] to the first block's input [B, S, D]."""
+        shape = self.architecture
+        normalised = (pixels - jnp.array(shape.pixel_mean)) / jnp.array(shape.pixel_std)
+        return _apply(Embedding(shape.patch, shape.width, self.dtype), self.embedding, normalised)
+
+    def advance(self, tokens: Array, start: int, stop: int) -> Array:
+        """Runs blocks `start` to `stop - 1` over tokens [B, S, D]."""
+        if isinstance(self.blocks, tuple) or stop - start < 2:
+            for index in range(start, stop):
+                tokens = self._apply_block(self._block(index), tokens)
+            return tokens
+        stack = take(self.blocks, slice(start, stop))
+        return jax.lax.scan(lambda tokens, block: (self._apply_block(block, tokens), None), tokens, stack)[0]
+
+    def finish(self, tokens: Array, start: int, prompts: Mapping[int, Array] | None = None) -> Array:
+        """The feature [B, D], from the input of block `start`.
+
+        `prompts` maps a block to tokens [B, L, D] that join the sequence before it, and stay.
+        """
+        last = self.architecture.depth - 1
+        for block, prompt in sorted((prompts or {}).items()):
+            tokens = jnp.concatenate([self.advance(tokens, start, block), prompt], axis=1)
+            start = block
+        tokens = self._apply_block(self._block(last), self.advance(tokens, start, last), class_token_only=True)
+        return jnp.asarray(LayerNorm(self.architecture.epsilon).apply({"params": self.final_norm}, tokens[:, 0]))
+
+    def encode(self, pixels: Array, stop: int, extra_tokens: Array | None = None) -> Array:
+        """The input of block `stop`. `extra_tokens` [B, L, D] join the image's own before the first block."""
+        tokens = self.embed(pixels)
+        if extra_tokens is not None:
+            tokens = jnp.concatenate([tokens, extra_tokens], axis=1)
+        return self.advance(tokens, 0, stop)
+
+    def prepared(self, dtype: str, unroll: bool, remat: bool) -> "Backbone":
+        """The same network, with its matrices stored in `dtype` and its blocks laid out for the chosen execution."""
+
+        def cast(path: Any, leaf: Array) -> Array:
+            return leaf.astype(dtype) if path[-1].key == "kernel" else leaf
+
+        embedding, blocks = jax.tree.map_with_path(cast, (self.embedding, self.blocks))
+        if unroll:
+            blocks = tuple(take(blocks, index) for index in range(self.architecture.depth))
+        return Backbone(embedding, blocks, self.final_norm, self.architecture, dtype, remat)
+
+    def _block(self, index: int) -> PyTree:
+        return self.blocks[index] if isinstance(self.blocks, tuple) else take(self.blocks, index)
+
+    def _apply_block(self, params: PyTree, tokens: Array, class_token_only: bool = False) -> Array:
+        shape = self.architecture
+        block = Block(shape.heads, shape.mlp_width, shape.epsilon, self.dtype, class_token_only)
+        return (jax.checkpoint(_apply, static_argnums=0) if self.remat else _apply)(block, params, tokens)
+
+
+@partial(jax.jit, static_argnums=0)  # Jitted so that a block is traced once, however often it is used.
+def _apply(layer: Block | Embedding, params: PyTree, inputs: Array) -> Array:
+    with jax.default_matmul_precision("highest" if layer.dtype == "float32" else "default"):
+        return jnp.asarray(layer.apply({"params": params}, inputs))
