@@ -1,0 +1,80 @@
+"""A user's images, already in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from c2prompt_jax.catalogue import Catalogue, Split
+from c2prompt_jax.data.dataset import Dataset
+from c2prompt_jax.data.folders import classes_of, settle_splits
+from c2prompt_jax.errors import C2PromptError
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """Images and labels to give to `run` as `data`, in the place of `data.name` and `data.path`.
+
+    Attributes:
+        images: uint8, [N, H, W, 3] or grey [N, H, W], or a list of such images in any sizes.
+        labels: [N], whole numbers or names.
+        test_images, test_labels: The test set. Without one, `data.test_share` of the images is set aside.
+        class_names: The name of each label 0, 1, ...
+        groups: [N]. Images of one group, such as a patient, stay on one side of every split that is made.
+    """
+
+    images: Any
+    labels: ArrayLike
+    test_images: Any = None
+    test_labels: ArrayLike | None = None
+    class_names: Sequence[str] | None = None
+    groups: ArrayLike | None = None
+
+
+def as_image_list(images: Any, what: str) -> list[np.ndarray]:
+    listed = [np.asarray(image) for image in images]
+    for image in listed:
+        has_channels = image.ndim == 3 and image.shape[2] in (1, 3, 4)
+        is_one_row = isinstance(images, np.ndarray) and image.ndim == 2 and image.shape[1] == 3
+        if image.dtype != np.uint8 or not (has_channels or image.ndim == 2) or is_one_row or not image.size:
+            raise C2PromptError(
+                f"{what} must be uint8 images, [N, H, W, 3] or grey [N, H, W], but one of them is {image.dtype} "
+                f"{list(image.shape)}. Scale floats to 0-255, put channels last, and give a single image as image[None]."
+            )
+    return listed
+
+
+def read(arrays: Arrays) -> Dataset:
+    if (arrays.test_images is None) != (arrays.test_labels is None):
+        raise C2PromptError("Give both test_images and test_labels, or neither.")
+    train = as_image_list(arrays.images, "images")
+    test = as_image_list([] if arrays.test_images is None else arrays.test_images, "test_images")
+    given = _column(arrays.labels, "labels", len(train)) + _column(arrays.test_labels, "test_labels", len(test))
+    if not train:
+        raise C2PromptError("images is empty.")
+    if arrays.class_names is None:
+        class_names, labels = classes_of(given, "labels")
+    elif all(label.isdecimal() and int(label) < len(arrays.class_names) for label in given):
+        class_names, labels = tuple(map(str, arrays.class_names)), np.array(given).astype(int)
+    else:
+        raise C2PromptError(
+            f"With {len(arrays.class_names)} class_names, labels must be whole numbers below that, from 0."
+        )
+    groups = (
+        None if arrays.groups is None else np.array(_column(arrays.groups, "groups", len(train)) + [""] * len(test))
+    )
+    splits = settle_splits([Split.TRAIN] * len(train) + [Split.TEST] * len(test), "The arrays")
+    return Dataset(Catalogue(class_names, labels, splits, groups=groups), train + test, own=True)
+
+
+def _column(values: ArrayLike | None, what: str, count: int) -> list[str]:
+    column = np.asarray([] if values is None else values)
+    if column.shape not in ((count,), (count, 1)):
+        raise C2PromptError(f"{what} must have one entry for each of the {count} images, but has shape {column.shape}.")
+    if column.dtype.kind == "f":
+        if not np.isfinite(column).all() or (column % 1).any():
+            raise C2PromptError(f"{what} must be whole numbers or names, but has fractions or NaN.")
+        column = column.astype(int)
+    return [str(value) for value in column.ravel()]

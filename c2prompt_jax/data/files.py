@@ -1,0 +1,116 @@
+"""A folder, zip or tar archive as names and bytes. Archives are read in place, so no member is ever unpacked."""
+
+import gzip
+import hashlib
+import os
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.storage import atomically
+
+Files = dict[str, Callable[[], bytes]]
+
+READ_ERRORS = (OSError, EOFError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
+_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
+
+
+def existing(path: str) -> Path:
+    found = Path(path).expanduser().absolute()
+    if not found.exists():
+        raise C2PromptError(f"data.path is {path}, which does not exist.")
+    return found
+
+
+def is_clutter(name: str) -> bool:
+    """Whether an operating system or a notebook left this file, or a folder above it."""
+    return any(
+        part.startswith(".") or part.lower() in ("__macosx", "thumbs.db", "desktop.ini") for part in name.split("/")
+    )
+
+
+def find(folder: Path, *names: str, depth: int = 2) -> Path | None:
+    """The shallowest entry under `folder` with one of the lower-case `names`, whatever its own letter case."""
+    level = [folder]
+    for _ in range(depth):
+        level = [
+            entry
+            for parent in level
+            if parent.is_dir() and os.access(parent, os.R_OK)
+            for entry in sorted(parent.iterdir())
+        ]
+        for name in names:
+            for entry in level:
+                if entry.name.lower() == name:
+                    return entry
+    return None
+
+
+def open_files(path: Path, cache: Path) -> Files:
+    """A reader for each file under `path`, by its relative name."""
+    if not path.is_dir() and not path.name.lower().endswith(_ARCHIVES):
+        raise C2PromptError(f"{path} is neither a folder nor an archive ({', '.join(_ARCHIVES)}).")
+    try:
+        entries = (
+            _in_folder(path)
+            if path.is_dir()
+            else _in_zip(path)
+            if path.suffix.lower() == ".zip"
+            else _in_tar(path, cache)
+        )
+        files = {name.replace("\\", "/").removeprefix("./").lstrip("/"): read for name, read in entries}
+    except READ_ERRORS as error:
+        raise C2PromptError(
+            f"Cannot read {path}: {error}. If it is cut off or damaged, delete it and get it again."
+        ) from error
+    return {name: files[name] for name in sorted(files) if not is_clutter(name)}
+
+
+def _in_folder(root: Path) -> Iterator[tuple[str, Callable[[], bytes]]]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    for folder, subfolders, names in os.walk(root, followlinks=True, onerror=fail):
+        here = Path(folder)
+        above = {here.resolve(), *here.resolve().parents}
+        subfolders[:] = [name for name in subfolders if not is_clutter(name) and (here / name).resolve() not in above]
+        for name in names:
+            yield (here / name).relative_to(root).as_posix(), (here / name).read_bytes
+
+
+def _in_zip(path: Path) -> Iterator[tuple[str, Callable[[], bytes]]]:
+    archive = zipfile.ZipFile(path)
+    for member in archive.infolist():
+        if not member.is_dir():
+            yield member.filename, partial(archive.read, member)
+
+
+def _in_tar(path: Path, cache: Path) -> Iterator[tuple[str, Callable[[], bytes]]]:
+    if path.suffix.lower() != ".tar":
+        path = _decompressed(path, cache)
+
+    def read(member: tarfile.TarInfo) -> bytes:
+        with path.open("rb") as file:
+            file.seek(member.offset_data)
+            return file.read(member.size)
+
+    with tarfile.open(path, "r:") as archive:
+        yield from ((member.name, partial(read, member)) for member in archive if member.isfile())
+        # tarfile takes an archive that is cut at a member's header for a whole one.
+        if archive.offset + tarfile.BLOCKSIZE > path.stat().st_size:
+            raise tarfile.ReadError("unexpected end of data")
+
+
+def _decompressed(path: Path, cache: Path) -> Path:
+    """A plain copy in the cache, since gzip cannot be read out of order."""
+    with path.open("rb") as file:
+        plain = cache / "archives" / f"{hashlib.file_digest(file, 'sha256').hexdigest()}.tar"
+    if not plain.exists():
+        with atomically(plain) as partial_file, gzip.open(path) as source, partial_file.open("wb") as target:
+            shutil.copyfileobj(source, target)
+    return plain

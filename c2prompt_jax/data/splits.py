@@ -1,0 +1,98 @@
+"""Splits that we make: stratified, seeded, and never through a group or between identical images."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from c2prompt_jax.catalogue import Catalogue, Split
+from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.messages import note, some
+from c2prompt_jax.seeds import random_for
+
+
+def set_aside(
+    catalogue: Catalogue, digests: np.ndarray, source: Split, target: Split, share: float, seed: int
+) -> Catalogue:
+    """Moves about `share` of each class, at each site, from `source` to `target`. The rest are training images.
+
+    `digests` identifies the content of each of `catalogue.rows(source)`.
+    """
+    rows = catalogue.rows(source)
+    columns = [catalogue.labels, catalogue.sites, catalogue.phases, catalogue.domains]
+    strata = list(zip(*(column[rows].tolist() for column in columns if column is not None), strict=True))
+    units = _inseparable(digests, None if catalogue.groups is None else catalogue.groups[rows])
+    units = [units[index] for index in random_for(seed, f"{target.name} split").permutation(len(units))]
+    chosen = _choose([Counter(strata[position] for position in unit) for unit in units], share)
+    if not chosen:
+        raise C2PromptError(
+            f"No image can be set aside as {target.name.lower()} data: no class has two different images in different "
+            "groups. Add images, or give a split of your own."
+        )
+    splits = catalogue.splits.copy()
+    splits[rows] = Split.TRAIN
+    splits[rows[np.concatenate([units[index] for index in chosen])]] = target
+    return replace(catalogue, splits=splits)
+
+
+def report_leaks(catalogue: Catalogue, digests: np.ndarray, names: Sequence[str]) -> None:
+    """Says which images and groups lie on both sides of a split that the user made."""
+    if leaked := _straddling(digests, catalogue.splits):
+        pairs = (f"{names[first]} = {names[second]}" for first, second in leaked)
+        note(f"{len(leaked)} identical images are in more than one split, which flatters the results: {some(pairs)}.")
+    if catalogue.groups is not None and (leaked := _straddling(catalogue.groups, catalogue.splits)):
+        groups = (catalogue.groups[first] for first, _ in leaked)
+        note(f"{len(leaked)} groups are in more than one split, which flatters the results: {some(groups)}.")
+
+
+def _straddling(keys: np.ndarray, splits: np.ndarray) -> list[tuple[int, int]]:
+    first_row: dict[str, int] = {}
+    pairs: dict[str, tuple[int, int]] = {}
+    for row, key in enumerate(keys.tolist()):
+        if key and splits[first_row.setdefault(key, row)] != splits[row]:
+            pairs.setdefault(key, (first_row[key], row))
+    return list(pairs.values())
+
+
+def _inseparable(digests: np.ndarray, groups: np.ndarray | None) -> list[list[int]]:
+    """The positions that a chain of equal images or groups ties together."""
+    positions = np.arange(len(digests))
+    links = []
+    for keys in [digests] if groups is None else [digests, groups]:
+        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        links.append(np.where(keys == "", positions, first[inverse]))
+    edges = np.tile(positions, len(links)), np.concatenate(links)
+    graph = coo_array((np.ones(len(edges[0])), edges), shape=(len(positions),) * 2)
+    units = defaultdict(list)
+    for position, unit in enumerate(connected_components(graph, directed=False)[1].tolist()):
+        units[unit].append(position)
+    return list(units.values())
+
+
+def _choose(units: list[Counter], share: float) -> set[int]:
+    """Takes units in turn while that brings strata nearer their share, then the smallest for strata still without."""
+    sizes: Counter = Counter()
+    for unit in units:
+        sizes.update(unit)
+    wanted = {stratum: max(1, round(share * size)) for stratum, size in sizes.items()}
+    taken: Counter = Counter()
+    chosen = set()
+
+    def take_if(index: int, helps: bool) -> None:
+        if (
+            helps
+            and index not in chosen
+            and all(taken[key] + count < sizes[key] for key, count in units[index].items())
+        ):
+            chosen.add(index)
+            taken.update(units[index])
+
+    for index, unit in enumerate(units):
+        gain = sum(abs(wanted[key] - taken[key]) - abs(wanted[key] - taken[key] - count) for key, count in unit.items())
+        take_if(index, gain > 0)
+    for index in sorted(range(len(units)), key=lambda index: units[index].total()):
+        take_if(index, any(not taken[key] for key in units[index]))
+    return chosen

@@ -1,0 +1,39 @@
+"""A real federation: the data says which site holds each image and in which phase, so nothing is drawn."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from c2prompt_jax.catalogue import Catalogue, Split
+from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.messages import note
+from c2prompt_jax.scenarios.plan import Plan, Task, last_phases
+from c2prompt_jax.text import natural_key
+
+
+def plan(catalogue: Catalogue, rounds_per_phase: int) -> Plan:
+    """One task for each site and phase with images. It lasts until that site's next task starts."""
+    assert catalogue.sites is not None
+    site_names = sorted(set(catalogue.sites.tolist()), key=natural_key)
+    clients = {site: client for client, site in enumerate(site_names)}
+    stated = np.zeros(len(catalogue.labels), int) if catalogue.phases is None else catalogue.phases
+    phase_names, phases = np.unique(stated, return_inverse=True)
+
+    held: defaultdict[tuple[int, int], dict[Split, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for split in (Split.TRAIN, Split.TEST, Split.VALIDATION):
+        for row in catalogue.rows(split):
+            held[int(phases[row]), clients[catalogue.sites[row]]][split].append(row)
+
+    starts, tasks = sorted(held), []
+    for (phase, client), last_phase in zip(starts, last_phases(starts, len(phase_names)), strict=True):
+        train, test, validation = (np.array(held[phase, client][split], int) for split in list(Split)[:3])
+        name = f"site {site_names[client]}, phase {phase_names[phase]}"
+        if not (len(train) and len(test)):
+            raise C2PromptError(
+                f"The table gives {name} {len(train)} training and {len(test)} test images. "
+                "Each site needs some of both in every phase in which it has rows."
+            )
+        classes = np.unique(catalogue.labels[np.concatenate([train, test, validation])])
+        tasks.append(Task(tuple(classes.tolist()), phase, last_phase, {client: train}, test, validation, name))
+    note("The table's client and phase columns define the tasks. Of scenario.*, only rounds_per_phase applies.")
+    return Plan(tuple(tasks), len(site_names), len(phase_names), rounds_per_phase)
