@@ -1,0 +1,72 @@
+"""`--config=NAME[:METHOD]` and `--config.FIELD=VALUE`, which several commands take."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from ml_collections import ConfigDict
+
+from c2prompt_jax import methods
+from c2prompt_jax.config import get_config, resolve, set_field, shipped_names
+from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.settings import Settings
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(
+            command, description=description, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise C2PromptError(f"{message}. See {self.prog} --help.")
+
+
+class Chosen(NamedTuple):
+    name: str
+    config: ConfigDict
+    settings: Settings
+
+
+def add_config_flags(parser: Parser) -> None:
+    parser.add_argument(
+        "--config",
+        required=True,
+        metavar="NAME[:METHOD]",
+        help=f"a config file, or one of: {', '.join(shipped_names())}. Methods: {', '.join(methods.NAMES)}",
+    )
+    parser.add_argument("--config.FIELD", metavar="VALUE", help="sets any field, as in --config.train.epochs=2")
+    parser.add_argument("--yes", action="store_true", help="agree to a large download")
+
+
+def parse_with_config(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace, Chosen]:
+    overrides, rest = split_overrides(arguments)
+    flags = parser.parse_args(rest)
+    name, method = split_method(flags.config)
+    config = get_config(name, method)
+    for field, value in overrides + [("runtime.assume_yes", "true")] * flags.yes:
+        set_field(config, field, value)
+    return flags, Chosen(Path(name).stem, config, resolve(config))
+
+
+def split_method(choice: str) -> tuple[str, str | None]:
+    match = re.fullmatch(r"(.+):([\w -]*)", choice)
+    return (match[1], match[2].strip().lower().replace("-", "_") or None) if match else (choice, None)
+
+
+def split_overrides(arguments: list[str]) -> tuple[list[tuple[str, str]], list[str]]:
+    """Takes `--config.a.b=1` and `--config.a.b 1`, and for a switch `--config.a.b` and `--noconfig.a.b`."""
+    overrides, rest, remaining = [], [], list(arguments)
+    while remaining:
+        argument = remaining.pop(0)
+        match = re.fullmatch(r"--(no)?config\.([^=]+)(=(.*))?", argument, re.DOTALL)
+        if match is None:
+            rest.append(argument)
+        elif match[3]:
+            overrides.append((match[2], match[4]))
+        elif not match[1] and remaining and not remaining[0].startswith("--"):
+            overrides.append((match[2], remaining.pop(0)))
+        else:
+            overrides.append((match[2], "false" if match[1] else "true"))
+    return overrides, rest

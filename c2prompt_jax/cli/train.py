@@ -1,0 +1,32 @@
+"""Trains and tests a federation. The same command resumes an interrupted run.
+
+other commands:
+  c2prompt data    fetch, check and summarise a dataset
+"""
+
+import hashlib
+import json
+from pathlib import Path
+
+import c2prompt_jax as c2
+from c2prompt_jax.cli.flags import Chosen, Parser, add_config_flags, parse_with_config
+from c2prompt_jax.config import changed_fields
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser("c2prompt", __doc__)
+    add_config_flags(parser)
+    parser.add_argument(
+        "--workdir", help="where checkpoints and results go (default: a folder in runs/, named by the settings)"
+    )
+    parser.add_argument("--version", action="version", version=c2.__version__)
+    flags, chosen = parse_with_config(parser, arguments)
+    c2.run(chosen.config, flags.workdir or default_workdir(chosen))
+
+
+def default_workdir(chosen: Chosen) -> Path:
+    """The same settings find the same folder again, and other settings get their own."""
+    changed = changed_fields(chosen.settings)
+    changed.pop("evaluation.references", None)
+    digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()
+    return Path("runs") / f"{chosen.name}-{chosen.settings.method.name}-{digest[:8]}"

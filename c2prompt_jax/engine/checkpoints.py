@@ -1,0 +1,124 @@
+"""Orbax checkpoints of the latest two rounds. Each holds a pytree of arrays, a JSON record, and a checksum of both."""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from c2prompt_jax.arrays import PyTree
+from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.messages import note
+
+FORMAT = 1
+_KEPT = 2
+
+
+class Checkpoint(NamedTuple):
+    rounds_done: int
+    state: PyTree
+    record: Any
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+
+    def rounds(self) -> list[int]:
+        """Of the finished saves, the latest first."""
+        names = [entry.name for entry in self._folder.glob("round-*")]
+        return sorted((int(name[6:]) for name in names if re.fullmatch(r"round-[0-9]{4,}", name)), reverse=True)
+
+    def save(self, rounds_done: int, state: PyTree, record: Any) -> None:
+        arrays = _named_arrays(jax.device_get(state))
+        notes = {"format": FORMAT, "record": record, "checksum": _checksum(arrays, record)}
+        try:
+            with _orbax() as (ocp, checkpointer):
+                items = ocp.args.Composite(state=ocp.args.StandardSave(arrays), notes=ocp.args.JsonSave(notes))
+                checkpointer.save(self._path(rounds_done), items, force=True)
+        except Exception as error:  # TensorStore reports a full disk as a ValueError.
+            self._remove_all_but([number for number in self.rounds() if number < rounds_done])
+            full = "No space left" in str(error)
+            reason = "the disk is full" if full else str(error).strip().partition("\n")[0][:300]
+            raise C2PromptError(f"Could not save a checkpoint in {self._folder}: {reason}.") from error
+        self._remove_all_but([number for number in self.rounds() if number <= rounds_done][:_KEPT])
+
+    def restore(self, template: PyTree) -> Checkpoint | None:
+        """The latest sound checkpoint, in the structure and shapes of `template`. None if there are no checkpoints."""
+        for number in self.rounds():
+            try:
+                return self._read(number, template)
+            except C2PromptError:
+                raise
+            except Exception as error:  # Damage shows as whatever the reader of the damaged file raises.
+                note(
+                    f"The checkpoint {self._path(number).name} is damaged ({type(error).__name__}). Falling back to the one before."
+                )
+        if self.rounds() not in ([], [1]):
+            raise C2PromptError(
+                f"Every checkpoint in {self._folder} is damaged. Delete that folder to start the run again."
+            )
+        return None
+
+    def _read(self, number: int, template: PyTree) -> Checkpoint:
+        blank = _named_arrays(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), template))
+        with _orbax() as (ocp, checkpointer):
+            notes = checkpointer.restore(self._path(number), ocp.args.Composite(notes=ocp.args.JsonRestore())).notes
+            require_known_format(notes, FORMAT, self._path(number))
+            arrays = checkpointer.restore(
+                self._path(number), ocp.args.Composite(state=ocp.args.StandardRestore(blank))
+            ).state
+        if _checksum(arrays, notes["record"]) != notes["checksum"]:
+            raise ValueError("The checksum does not match.")
+        state = jax.tree.unflatten(jax.tree.structure(template), [jnp.asarray(arrays[name]) for name in blank])
+        return Checkpoint(number, state, notes["record"])
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"round-{number:04}"
+
+    def _remove_all_but(self, numbers: list[int]) -> None:
+        if jax.process_index() == 0:
+            for entry in set(self._folder.glob("round-*")) - set(map(self._path, numbers)):
+                shutil.rmtree(entry, ignore_errors=True)
+
+
+def require_known_format(stored: dict[str, Any], known: int, path: Path) -> None:
+    if stored["format"] > known:
+        raise C2PromptError(
+            f"{path} has format {stored['format']}, and this release reads up to {known}. Upgrade c2prompt_jax."
+        )
+
+
+@contextmanager
+def _orbax() -> Iterator[tuple[Any, Any]]:
+    import orbax.checkpoint as ocp  # It takes seconds to import, and a run without a work directory never needs it.
+
+    # Orbax logs its failures with tracebacks, and they are reported here in plain words.
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+            yield ocp, checkpointer
+    finally:
+        logger.setLevel(level)
+
+
+def _named_arrays(tree: PyTree) -> dict[str, np.ndarray]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="-"): np.asarray(leaf) for path, leaf in leaves}
+
+
+def _checksum(arrays: dict[str, np.ndarray], record: Any) -> str:
+    digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
+    for name in sorted(arrays):
+        digest.update(np.ascontiguousarray(arrays[name]))
+    return digest.hexdigest()

@@ -1,0 +1,223 @@
+"""The two operations that methods build on, run over chunks of clients."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+
+from c2prompt_jax.arrays import PyTree, take
+from c2prompt_jax.engine import steps
+from c2prompt_jax.engine.devices import chunks_of, over_clients
+from c2prompt_jax.engine.execution import view_count
+from c2prompt_jax.engine.schedule import Schedule, draw_schedule
+from c2prompt_jax.engine.shelf import Shelf
+from c2prompt_jax.engine.steps import Client, Descent, Feed, Fold, Segment
+from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.methods.interface import Federation, LabelTokens, Objective, Recipe, Round, Trained
+from c2prompt_jax.seeds import random_for
+
+
+@dataclass
+class Journal:
+    """What happened in one round."""
+
+    on_progress: Callable[[str, float], None] = lambda purpose, share: None
+    bytes_up: int = 0
+    bytes_down: int = 0
+    losses: list[dict[str, Any]] = field(default_factory=list)  # One entry for each purpose and client.
+    diagnostics: dict[str, Any] = field(default_factory=dict)
+
+
+class Ledger:
+    """The part of `methods.interface.Clients` that needs no images."""
+
+    def __init__(self, now: Round, journal: Journal) -> None:
+        self._now, self._journal = now, journal
+
+    def count_traffic(self, up: int = 0, down: int = 0, who: np.ndarray | None = None) -> None:
+        count = int(self._taking_part(who).sum())
+        self._journal.bytes_up += count * int(up)
+        self._journal.bytes_down += count * int(down)
+
+    def _taking_part(self, who: np.ndarray | None) -> np.ndarray:
+        return self._now.active if who is None else who & self._now.active
+
+
+class VmappedClients(Ledger):
+    """Implements `methods.interface.Clients` for one round."""
+
+    def __init__(self, shelf: Shelf, federation: Federation, now: Round, journal: Journal) -> None:
+        super().__init__(now, journal)
+        self._shelf, self._federation = shelf, federation
+        self._execution, self._devices = shelf.execution, shelf.execution.devices
+
+    def sum(
+        self,
+        purpose: str,
+        function: Callable[..., PyTree],
+        own: PyTree = None,
+        who: np.ndarray | None = None,
+        combine: Callable[[PyTree, PyTree], PyTree] | None = None,
+    ) -> PyTree:
+        clients, schedules = self._prepare(purpose, who, Client(self._class_masks(), own), epochs=1)
+        fold = self._devices.put(
+            Fold(function if isinstance(function, Partial) else Partial(function), combine or steps.add)
+        )
+        totals = None
+        for chunk, client, segments in self._chunks(purpose, clients, schedules):
+            so_far = None
+            for segment, feed in segments:
+                part = self._run(steps.total, self._shelf.tables_for(clients), (fold, segment), (client, feed))
+                so_far = part if so_far is None else self._run(steps.join_totals, {}, fold, (so_far, part))
+            totals = self._collect(totals, chunk, so_far)
+        return totals
+
+    def minimise(
+        self,
+        purpose: str,
+        objective: Objective,
+        params: PyTree,
+        recipe: Recipe,
+        own: PyTree = None,
+        who: np.ndarray | None = None,
+        label_tokens: LabelTokens | None = None,
+    ) -> Trained:
+        tokens, probability = label_tokens or (None, 0.0)
+        clients, schedules = self._prepare(
+            purpose, who, Client(self._class_masks(), own, params, tokens), recipe.epochs, recipe.steps
+        )
+        descent = self._devices.put(Descent(objective, np.float32(recipe.learning_rate), recipe.optimizer))
+        tables = self._shelf.tables_for(clients)
+        views = view_count(self._federation.train)
+        if views and "query" in tables and recipe.epochs > views * (1 if tokens is None else 2):
+            tables = tables | self._shelf.targets(descent.objective, list(schedules), clients)
+
+        trained, tallies = jax.tree.map(np.array, clients.start), None
+        mean_losses = np.zeros(self._federation.clients, np.float32)
+        for chunk, client, segments in self._chunks(purpose, clients, schedules, probability):
+            carry, tally, losses = self._run(steps.start_optimiser, {}, descent, client.start), None, []
+            for segment, feed in segments:
+                carry, by_step, part = self._run(steps.descend, tables, (descent, segment), (client, carry, feed))
+                by_step, part = self._devices.fetch((by_step, part))
+                self._check_losses(purpose, chunk, by_step)
+                losses.append(by_step)
+                tally = part if tally is None else jax.tree.map(np.add, tally, part)
+            trained, tallies = self._collect(trained, chunk, carry[0]), self._collect(tallies, chunk, tally)
+            for lane, index in np.ndenumerate(chunk):
+                if index >= 0:
+                    mean_losses[index] = self._log(
+                        purpose, int(index), take(losses, lane), len(schedules[index].positions)
+                    )
+        return Trained(trained, tallies, jax.numpy.asarray(mean_losses))
+
+    def _class_masks(self) -> PyTree:
+        return self._federation.class_mask[self._now.task_ids]
+
+    def _prepare(
+        self, purpose: str, who: np.ndarray | None, clients: Client, epochs: int, step_count: int | None = None
+    ) -> tuple[Client, dict[int, Schedule]]:
+        who = self._taking_part(who)
+        clients = jax.tree.map(np.asarray, clients)
+        self._journal.on_progress(purpose, 0)
+        self._shelf.restock(self._now.holding_ids, who, clients)
+        seed, train, batch_size = self._federation.seed, self._federation.train, self._execution.batch_size
+        return clients, {
+            client: draw_schedule(
+                (seed, purpose, self._now.number, client),
+                self._shelf.stock[client].shapes,
+                train,
+                batch_size,
+                epochs,
+                step_count,
+            )
+            for client in np.flatnonzero(who).tolist()
+        }
+
+    def _chunks(
+        self, purpose: str, clients: Client, schedules: dict[int, Schedule], token_probability: float = 0.0
+    ) -> Iterator[tuple[np.ndarray, Client, Iterator[tuple[Segment, Feed]]]]:
+        """Each chunk, its clients' own values, and its steps in segments of a fixed shape."""
+        lengths = {client: len(schedule.positions) for client, schedule in schedules.items()}
+        chunks = chunks_of(lengths, self._devices.rows, self._execution.lanes)
+        chunk_lengths = [max(lengths.get(client, 0) for client in chunk.flat) for chunk in chunks]
+        size = self._execution.segment_steps
+        # One draw for all clients: a draw for each would make vmap run both branches.
+        random = random_for(self._federation.seed, f"{purpose} with tokens", self._now.number)
+        with_tokens = random.uniform(size=max(chunk_lengths) + size) < token_probability
+
+        def segments(chunk: np.ndarray, length: int, done: int) -> Iterator[tuple[Segment, Feed]]:
+            for start in range(0, length, size):
+                positions, flips, boxes = self._window(
+                    [schedules.get(client) for client in chunk.flat], chunk.shape, start
+                )
+                micro_batches = (positions >= 0).any(axis=(0, 1, 4)).sum(-1, dtype=np.int32)
+                segment = Segment(
+                    *self._devices.put(
+                        (np.int32(min(size, length - start)), micro_batches, with_tokens[start : start + size])
+                    )
+                )
+                yield segment, self._shelf.feed(chunk, positions, flips, boxes)
+                self._journal.on_progress(purpose, (done + min(start + size, length)) / sum(chunk_lengths))
+
+        for position, (chunk, length) in enumerate(zip(chunks, chunk_lengths, strict=True)):
+            # An idle lane borrows a real client's values, so that it computes nothing that is not finite.
+            own = self._devices.put(
+                take(clients, np.where(chunk < 0, chunk.max(), chunk)), self._devices.chunk_sharding()
+            )
+            yield chunk, own, segments(chunk, length, sum(chunk_lengths[:position]))
+
+    def _window(self, schedules: list[Schedule | None], chunk_shape: tuple[int, ...], start: int) -> Schedule:
+        """A segment of the lanes' schedules, padded to [row, lane, step, micro-batch, B]."""
+        size, parts, micro_batch = (
+            self._execution.segment_steps,
+            self._execution.micro_batches,
+            self._execution.micro_batch,
+        )
+        shape = (len(schedules), size, parts * micro_batch)
+        window = Schedule(np.full(shape, -1), np.zeros(shape, bool), np.ones((*shape, 4)))
+        for lane, schedule in enumerate(schedules):
+            for padded, array in zip(window, schedule or (), strict=False):
+                part = array[start : start + size]
+                padded[lane, : len(part), : part.shape[1]] = part
+        return Schedule(*(array.reshape(*chunk_shape, size, parts, micro_batch, *array.shape[3:]) for array in window))
+
+    def _run(self, work: Callable[..., PyTree], tables: steps.Tables, shared: PyTree, own: PyTree) -> PyTree:
+        return jax.block_until_ready(over_clients(work, self._devices, self._shelf.frozen, tables, shared, own))
+
+    def _collect(self, by_client: PyTree, chunk: np.ndarray, by_lane: PyTree) -> PyTree:
+        """Writes a chunk's results to its clients' rows of `by_client`, which starts as zeros if it is None."""
+        by_lane = jax.tree.map(lambda leaf: self._devices.fetch(leaf) if isinstance(leaf, jax.Array) else leaf, by_lane)
+        if by_client is None:
+            by_client = jax.tree.map(
+                lambda leaf: np.zeros((self._federation.clients, *leaf.shape[2:]), leaf.dtype), by_lane
+            )
+        for everyone, lanes in zip(jax.tree.leaves(by_client), jax.tree.leaves(by_lane), strict=True):
+            everyone[chunk[chunk >= 0]] = lanes[chunk >= 0]
+        return by_client
+
+    def _check_losses(self, purpose: str, chunk: np.ndarray, losses: dict[str, np.ndarray]) -> None:
+        for name, values in losses.items():
+            if len(failed := chunk[(chunk >= 0) & ~np.isfinite(values).all(-1)]):
+                raise C2PromptError(
+                    f"The {name} loss of client {failed[0]} is not finite, during {purpose} in round {self._now.number}. "
+                    "Lower the learning rate, in a new work directory."
+                )
+
+    def _log(self, purpose: str, client: int, segments: list[dict[str, np.ndarray]], step_count: int) -> float:
+        """Records a client's losses by step, and returns their mean."""
+        losses = {name: np.concatenate([segment[name] for segment in segments])[:step_count] for name in segments[0]}
+        by_step = {
+            name: [float(f"{value:.6g}") for value in values]
+            for name, values in {"loss": sum(losses.values()), **losses}.items()
+        }
+        entry = {
+            "round": self._now.number,
+            "purpose": purpose,
+            "client": client,
+            "task": int(self._now.task_ids[client]),
+        }
+        self._journal.losses.append(entry | by_step)
+        return float(np.mean(sum(losses.values())))

@@ -1,0 +1,158 @@
+"""Runs an experiment from its config to its results, resuming if its work directory has a checkpoint."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, replace
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from c2prompt_jax.aggregation import Aggregator
+from c2prompt_jax.config import resolve
+from c2prompt_jax.data.arrays import Arrays
+from c2prompt_jax.engine import display
+from c2prompt_jax.engine.clients import Journal
+from c2prompt_jax.engine.experiment import prepare_experiment
+from c2prompt_jax.engine.identity import manifest_of
+from c2prompt_jax.engine.machine import plain_failures, use_compilation_cache
+from c2prompt_jax.engine.references import train_references
+from c2prompt_jax.engine.results import History, Result, build_report
+from c2prompt_jax.engine.simulation import RunState, Simulation
+from c2prompt_jax.engine.workdir import Workdir
+from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.messages import audience, progress, say
+from c2prompt_jax.settings import Settings
+
+
+def run(
+    config: ConfigDict | Mapping[str, Any],
+    workdir: str | os.PathLike[str] | None = None,
+    aggregator: Aggregator | None = None,
+    *,
+    data: Arrays | None = None,
+) -> Result:
+    """Trains and tests a federation.
+
+    Args:
+        config: As `get_config` gives it.
+        workdir: Where checkpoints, losses and `results.json` go. The same call resumes there, and a finished run
+            returns its results. With None, nothing is kept.
+        aggregator: A function from a round's `aggregation.Uploads` to new prompts of the shapes of `uploads.prompts`.
+            It is jitted, and takes the place of the method's own aggregation.
+        data: Images in memory, in the place of `data.name` and `data.path`.
+
+    Raises:
+        C2PromptError: With the cause and the remedy, for anything that the caller can put right.
+    """
+    settings = resolve(config)
+    if aggregator is not None and not callable(aggregator):
+        raise C2PromptError(f"aggregator must be a function of the uploads, but is {aggregator!r}.")
+    if data is not None:
+        if not isinstance(data, Arrays):
+            raise C2PromptError(f"data must be c2prompt_jax.Arrays(images, labels), but is a {type(data).__name__}.")
+        settings = replace(settings, data=replace(settings.data, name="arrays", path=None))
+    with (
+        audience(settings.runtime.quiet or jax.process_index() != 0) as listening,
+        plain_failures(),
+        nullcontext() if workdir is None else Workdir(workdir) as folder,
+    ):
+        report = _report(settings, folder, aggregator, data, listening.notes)
+        display.show_results(report)
+        if folder:
+            say(f"Results: {folder.results_file}")
+    return Result(report, folder.path if folder else None)
+
+
+def _report(
+    settings: Settings, folder: Workdir | None, aggregator: Aggregator | None, data: Arrays | None, notes: list[str]
+) -> dict[str, Any]:
+    started = time.monotonic()
+    stored = folder.manifest() if folder else None
+    settings = folder.reconcile(settings) if folder else settings
+    same_name = stored and stored["config"]["backbone"]["name"] == settings.backbone.name
+    use_compilation_cache(settings.runtime)
+    experiment = prepare_experiment(settings, data, stored["weights"]["revision"] if stored and same_name else None)
+    manifest = manifest_of(experiment, aggregator)
+    simulation = Simulation(experiment, aggregator)
+    if folder:
+        folder.claim(settings, manifest)
+        finished = folder.results() if stored else None
+        if finished and (finished["references"] or not settings.evaluation.references):
+            say("This run has finished.")
+            return finished
+
+    display.show_plan(simulation)
+    state, history = simulation.init(), History()
+    if folder and (restored := folder.checkpoints.restore(state.method)):
+        state, history = RunState(restored.rounds_done, restored.state), History(**restored.record)
+        say(f"Resuming after {state.rounds_done} of {simulation.timeline.rounds} rounds.")
+    history.spent("preparation", time.monotonic() - started)
+    _train(simulation, state, history, folder)
+
+    references = None
+    if settings.evaluation.references:
+        with _timed(history, "references"):
+            references = train_references(simulation, folder.reference_checkpoints if folder else None)
+    report: dict[str, Any] = json.loads(
+        json.dumps(build_report(simulation, history, references, manifest["aggregator"], notes))
+    )
+    if folder:
+        folder.write_results(report)
+    return report
+
+
+def _train(simulation: Simulation, state: RunState, history: History, folder: Workdir | None) -> None:
+    rounds, first, started = simulation.timeline.rounds, state.rounds_done, time.monotonic()
+    with progress("Training", rounds, first) as report:
+        for number in range(first, rounds):
+            state = _round(simulation, state, history, folder, report)
+            display.show_round(
+                history.rounds[-1], rounds, (time.monotonic() - started) * (rounds - number - 1) / (number + 1 - first)
+            )
+            if state.rounds_done % simulation.timeline.rounds_per_phase == 0:
+                display.show_phase(len(history.scores) - 1, history.scores[-1])
+
+
+def _round(
+    simulation: Simulation, state: RunState, history: History, folder: Workdir | None, report: Callable[..., None]
+) -> RunState:
+    """Trains, tests if a phase ends, and only then saves, so that a checkpoint never holds a state that fails."""
+    number, started = state.rounds_done, time.monotonic()
+    journal = Journal(
+        lambda purpose, share: report(number + share * (purpose == "training"), f"Round {number}: {purpose}")
+    )
+    with _timed(history, "training"):
+        state = simulation.round(state, journal)
+    losses = [loss for entry in journal.losses if entry["purpose"] == "training" for loss in entry["loss"]]
+    history.rounds.append(
+        {
+            "round": number,
+            "loss": float(np.mean(losses)) if losses else None,
+            "seconds": time.monotonic() - started,
+            "bytes_up": journal.bytes_up,
+            "bytes_down": journal.bytes_down,
+            "diagnostics": journal.diagnostics,
+        }
+    )
+    if state.rounds_done % simulation.timeline.rounds_per_phase == 0:
+        with _timed(history, "testing"):
+            history.scores.append(
+                simulation.evaluate(state, lambda share: report(number + 1, f"Testing, {share:.0%} done"))
+            )
+    if folder:
+        with _timed(history, "saving"):
+            history.log_bytes = folder.log_losses(journal.losses, history.log_bytes)
+            folder.checkpoints.save(state.rounds_done, state.method, asdict(history))
+    return state
+
+
+@contextmanager
+def _timed(history: History, activity: str) -> Iterator[None]:
+    started = time.monotonic()
+    yield
+    history.spent(activity, time.monotonic() - started)

@@ -1,0 +1,19 @@
+"""Three clients learn four overlapping tasks of Fashion-MNIST clothes. The images come with the package.
+
+    python launch.py --config=configs/quickstart.py
+
+The README gives the measured time and accuracy.
+"""
+
+from ml_collections import ConfigDict
+
+import c2prompt_jax as c2
+
+
+def get_config(method: str = "c2prompt") -> ConfigDict:
+    config = c2.base_config(method)
+    config.data.update(name="fashion_mnist_small", resize="stretch", centre_share=1.0)
+    config.backbone.update(name="facebook/dinov2-small", image_size=56)
+    config.scenario.update(clients=3, phases=2, rounds_per_phase=2, classes_per_task=5, share=0.2, slicing="disjoint")
+    config.train.update(epochs=3, batch_size=20, augment="none")
+    return config

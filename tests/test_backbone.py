@@ -1,0 +1,156 @@
+import json
+import os
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from c2prompt_jax.backbone.loading import load_weights
+from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.settings import BackboneSettings
+from tests.toys import assert_agree, launch
+
+WIDTH, MLP, PATCH, SIZE = 12, 48, 4, 20
+
+
+@jax.jit
+def stages(backbone, pixels):
+    embedded = backbone.embed(pixels)
+    return [embedded, backbone.advance(embedded, 0, 1), backbone.finish(embedded, 0)]
+
+
+def pixels_of(size):
+    return np.random.default_rng(0).random((2, size, size, 3), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "mean", "std"),
+    [
+        ("google/vit-base-patch16-224", 224, 0.5, 0.5),
+        ("google/vit-base-patch16-224", 96, 0.5, 0.5),
+        ("facebook/dinov2-small", 224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+        ("facebook/dinov2-small", 518, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+        ("facebook/dinov2-small", 84, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    ],
+)
+def test_agrees_with_transformers(pretrained, name, size, mean, std):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    backbone, pixels = pretrained(name, size), pixels_of(size)
+    inputs = torch.tensor((pixels - mean) / std, dtype=torch.float32).permute(0, 3, 1, 2)
+    options = {"interpolate_pos_encoding": True} if "google" in name else {}
+    with torch.no_grad():
+        output = transformers.AutoModel.from_pretrained(name)(inputs, output_hidden_states=True, **options)
+    assert_agree(
+        stages(backbone, pixels),
+        [*(h.numpy() for h in output.hidden_states[:2]), output.last_hidden_state[:, 0].numpy()],
+    )
+
+
+@pytest.fixture
+def timm_folder(tmp_path):
+    """Random weights under the key names and shapes of timm's VisionTransformer."""
+    shapes = {"cls_token": (1, 1, WIDTH), "pos_embed": (1, 26, WIDTH)}
+    layers = {"patch_embed.proj": (WIDTH, 3, PATCH, PATCH), "norm": (WIDTH,), "head": (7, WIDTH)}
+    for block in range(2):
+        parts = {"norm1": (WIDTH,), "attn.qkv": (3 * WIDTH, WIDTH), "attn.proj": (WIDTH, WIDTH), "norm2": (WIDTH,)}
+        parts |= {"mlp.fc1": (MLP, WIDTH), "mlp.fc2": (WIDTH, MLP)}
+        layers |= {f"blocks.{block}.{name}": shape for name, shape in parts.items()}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    random = np.random.default_rng(1)
+    save_file(
+        {name: random.normal(0, 0.4, shape).astype(np.float32) for name, shape in shapes.items()},
+        tmp_path / "model.safetensors",
+    )
+    config = {
+        "architecture": "vit_base_patch16_224",
+        "model_args": {"embed_dim": WIDTH, "depth": 2, "num_heads": 3, "patch_size": PATCH, "img_size": SIZE},
+        "pretrained_cfg": {"mean": [0.1, 0.2, 0.3], "std": [0.6, 0.5, 0.4]},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return tmp_path
+
+
+def numpy_vit(tensors, pixels, prompt):
+    """timm's forward pass in float64, with `prompt` joining the sequence before block 1."""
+    from scipy.special import erf, softmax
+
+    def linear(name, x):
+        return x @ tensors[f"{name}.weight"].astype(float).T + tensors[f"{name}.bias"]
+
+    def norm(name, x):
+        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-6) * tensors[
+            f"{name}.weight"
+        ] + tensors[f"{name}.bias"]
+
+    image = (pixels - [0.1, 0.2, 0.3]) / [0.6, 0.5, 0.4]
+    patches = [image[y : y + PATCH, x : x + PATCH] for y in range(0, SIZE, PATCH) for x in range(0, SIZE, PATCH)]
+    x = np.einsum("shwc,dchw->sd", patches, tensors["patch_embed.proj.weight"]) + tensors["patch_embed.proj.bias"]
+    x = np.concatenate([tensors["cls_token"][0], x]) + tensors["pos_embed"][0]
+    for block in ("blocks.0", "blocks.1"):
+        x = np.concatenate([x[:1], prompt, x[1:]]) if block == "blocks.1" else x
+        q, k, v = linear(f"{block}.attn.qkv", norm(f"{block}.norm1", x)).reshape(len(x), 3, 3, -1).transpose(1, 2, 0, 3)
+        x = x + linear(f"{block}.attn.proj", np.hstack(softmax(q @ k.mT / 2, axis=-1) @ v))
+        hidden = linear(f"{block}.mlp.fc1", norm(f"{block}.norm2", x))
+        x = x + linear(f"{block}.mlp.fc2", hidden * (1 + erf(hidden / np.sqrt(2))) / 2)
+    return norm("norm", x)[0]
+
+
+@pytest.mark.parametrize("unroll", [False, True])
+def test_timm_layout_with_prompts_agrees_with_numpy(timm_folder, unroll):
+    backbone = load_weights(BackboneSettings(str(timm_folder), SIZE)).backbone.prepared("float32", unroll, remat=unroll)
+    pixels, prompts = pixels_of(SIZE), np.random.default_rng(2).normal(size=(2, 5, WIDTH)).astype(np.float32)
+    expected = [
+        numpy_vit(load_file(timm_folder / "model.safetensors"), *example)
+        for example in zip(pixels, prompts, strict=True)
+    ]
+    assert_agree(backbone.finish(backbone.encode(pixels, 1), 1, {1: prompts}), np.array(expected))
+
+
+def test_every_wrong_tensor_is_named(timm_folder):
+    tensors = load_file(timm_folder / "model.safetensors")
+    del tensors["blocks.1.mlp.fc1.bias"]
+    tensors |= {"blocks.0.ls1.gamma": np.ones(WIDTH, np.float32), "norm.weight": np.ones(5, np.float32)}
+    save_file(tensors, timm_folder / "model.safetensors")
+    with pytest.raises(
+        C2PromptError, match=r"fc1\.bias is missing; norm\.weight has shape \(5,\), not \(12,\); .*gamma is spare"
+    ):
+        load_weights(BackboneSettings(str(timm_folder), SIZE))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision_checkpoints_load(timm_folder, dtype):
+    expected = stages(load_weights(BackboneSettings(str(timm_folder), SIZE)).backbone, pixels_of(SIZE))
+    tensors = load_file(timm_folder / "model.safetensors")
+    save_file({name: tensor.astype(dtype) for name, tensor in tensors.items()}, timm_folder / "model.safetensors")
+    assert_agree(
+        stages(load_weights(BackboneSettings(str(timm_folder), SIZE)).backbone, pixels_of(SIZE)), expected, 0.05
+    )
+
+
+def test_unusable_backbones_are_refused(timm_folder):
+    with pytest.raises(C2PromptError, match=r"backbone.image_size is 22.*such as 20"):
+        load_weights(BackboneSettings(str(timm_folder), 22))
+    os.truncate(timm_folder / "model.safetensors", 900)
+    with pytest.raises(C2PromptError, match=r"whole model\.safetensors"):
+        load_weights(BackboneSettings(str(timm_folder), SIZE))
+    (timm_folder / "config.json").write_text('{"model_type": "resnet"}')
+    with pytest.raises(C2PromptError, match="'resnet' model"):
+        load_weights(BackboneSettings(str(timm_folder), SIZE))
+
+
+def test_no_network_and_no_cache_is_one_message(tmp_path):
+    process = launch(
+        "--config=quickstart", cwd=tmp_path, env={"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
+    )
+    output = process.communicate()[0]
+    assert process.returncode == 1
+    assert output.startswith("Error: backbone.name is 'facebook/dinov2-small'")
+    assert len(output.splitlines()) == 1
+    assert not (tmp_path / "runs").exists()
+
+
+def test_parameter_count_of_vit_b16():
+    backbone = load_weights(BackboneSettings("random:vit_b16", 224)).backbone
+    assert sum(leaf.size for leaf in jax.tree.leaves(backbone)) == 85_798_656

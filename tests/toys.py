@@ -1,0 +1,75 @@
+"""A small experiment that most tests share, so that its programs compile once, and helpers to compare results."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import c2prompt_jax as c2
+from c2prompt_jax.config import resolve, set_field
+from c2prompt_jax.engine.clients import Journal
+from c2prompt_jax.engine.experiment import prepare_experiment
+from c2prompt_jax.engine.simulation import Simulation
+
+ROOT = Path(__file__).parent.parent
+
+TOY = {
+    "backbone.name": "random:tiny",
+    "backbone.image_size": 12,
+    "scenario.phases": 3,
+    "scenario.rounds_per_phase": 2,
+    "scenario.classes_per_task": 4,
+    "scenario.share": 0.125,
+    "scenario.max_test_per_class": 9,
+    "train.epochs": 2,
+    "train.batch_size": 11,
+    "method.blocks": (5, 6),
+}
+
+
+def toy_config(method="c2prompt", **changes):
+    """Name a field as `train__epochs`."""
+    config = c2.get_config("quickstart", method)
+    for field, value in (
+        TOY | {"runtime.quiet": True} | {name.replace("__", "."): v for name, v in changes.items()}
+    ).items():
+        set_field(config, field, value)
+    return config
+
+
+def toy_flags(method="c2prompt"):
+    return [f"--config=quickstart:{method}", *(f"--config.{field}={value}" for field, value in TOY.items())]
+
+
+def simulate(config, aggregator=None, data=None):
+    return Simulation(prepare_experiment(resolve(config), data), aggregator)
+
+
+def play(simulation, rounds):
+    state = simulation.init()
+    for _ in range(rounds):
+        state = simulation.round(state, Journal())
+    return state
+
+
+def launch(*flags, **options):
+    """Starts `launch.py` as a user would."""
+    options["env"] = os.environ | {"PYTHONUNBUFFERED": "1"} | options.get("env", {})
+    command = [sys.executable, str(ROOT / "launch.py"), *map(str, flags)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def assert_agree(found, expected, tolerance=1e-4):
+    """Each leaf within `tolerance` of its largest magnitude."""
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for (path, mine), theirs in zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True):
+        mine, theirs = np.asarray(mine, float), np.asarray(theirs, float)
+        assert mine.shape == theirs.shape, path
+        assert np.abs(mine - theirs).max() <= tolerance * np.abs(theirs).max(), (path, np.abs(mine - theirs).max())
+
+
+def assert_identical(found, expected):
+    assert_agree(found, expected, tolerance=0)
