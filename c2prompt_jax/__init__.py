@@ -6,7 +6,7 @@ Names are imported when first used, so that the command line starts at once.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from c2prompt_jax.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from c2prompt_jax import aggregation, distributions, metrics

@@ -36,10 +36,7 @@ def base_config(method: str = "c2prompt", scenario: str = "overlapping") -> Conf
     64
     """
     sections = {name: dataclasses.asdict(section()) for name, section in _sections(method, scenario).items()}
-    config = ConfigDict({"seed": 0, **sections}, type_safe=False)
-    for field, value in methods.defaults(method, scenario).items():
-        set_field(config, field, value)
-    return config
+    return ConfigDict({"seed": 0, **sections}, type_safe=False)
 
 
 def get_config(name: str | os.PathLike[str], method: str | None = None) -> ConfigDict:
@@ -110,7 +107,7 @@ def experiment_fields(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested values by dotted name, with tuples as the lists that JSON makes of them."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, Mapping):
             flat |= flatten(value, f"{prefix}{name}.")

@@ -14,7 +14,7 @@ __all__ = ["merge"]
 class Moments(NamedTuple):
     mean: Array  # [C, D]
     variance: Array  # [C, D], of the population
-    count: Array  # [C]
+    images: Array  # [C]
 
 
 def merge(means: ArrayLike, variances: ArrayLike, counts: ArrayLike) -> tuple[Array, Array]:
@@ -46,7 +46,7 @@ def moments_of(features: Array, membership: Array) -> Moments:
 
 def combine(first: Moments, second: Moments) -> Moments:
     both = jax.tree.map(lambda *parts: jnp.stack(parts), first, second)
-    return Moments(*merge(*both), both.count.sum(0))
+    return Moments(*merge(*both), both.images.sum(0))
 
 
 @jax.jit
@@ -56,7 +56,7 @@ def absorb(known: Moments, uploads: Moments, classes: Array) -> Moments:
     def absorb_client(known: Moments, upload: tuple[Moments, Array]) -> tuple[Moments, None]:
         moments, rows = upload
         merged = combine(jax.tree.map(lambda leaf: leaf[rows], known), moments)
-        rows = jnp.where(moments.count > 0, rows, len(known.count))
+        rows = jnp.where(moments.images > 0, rows, len(known.images))
         return jax.tree.map(lambda leaf, new: leaf.at[rows].set(new, mode="drop"), known, merged), None
 
     return jax.lax.scan(absorb_client, known, (uploads, classes))[0]
@@ -68,7 +68,7 @@ def usable_variance(moments: Moments, min_images: int, relative_floor: float, ab
 
     A class with fewer than `min_images` takes the pooled within-class variance, or 1 if no class has enough.
     """
-    enough = moments.count >= min_images
-    pooled = einsum("c,cd->d", shares(jnp.where(enough, moments.count, 0)), moments.variance)
+    enough = moments.images >= min_images
+    pooled = einsum("c,cd->d", shares(jnp.where(enough, moments.images, 0)), moments.variance)
     variance = jnp.where(enough[:, None], moments.variance, jnp.where(enough.any(), pooled, 1))
     return jnp.maximum(variance, jnp.maximum(relative_floor * variance.mean(-1, keepdims=True), absolute_floor))

@@ -14,3 +14,8 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> C2PromptError:
     nearest = get_close_matches(name.lower(), choices, n=1)
     hint = f" Did you mean {nearest[0]}?" if nearest else ""
     return C2PromptError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's exception says, without the pages that may follow."""
+    return str(error).strip().partition("\n")[0][:300]

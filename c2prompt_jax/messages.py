@@ -59,7 +59,7 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress(label: str, total: float, done: float = 0) -> Iterator[Callable[..., None]]:
+def progress(label: str, total: float, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `update(done, label=None)`, which moves a bar or, away from a terminal, now and then prints a line."""
     listening = _audience.get()
     console = listening.console if listening else Console(quiet=True)
@@ -67,18 +67,19 @@ def progress(label: str, total: float, done: float = 0) -> Iterator[Callable[...
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     bar = Progress(*columns, TextColumn("{task.fields[left]}"), console=console, transient=True)
     task = bar.add_task(label, total=total, completed=done, left="")
-    started = last_line = time.monotonic()
+    last_line, first_advance = time.monotonic(), None
 
     def update(completed: float, doing: str | None = None) -> None:
-        nonlocal last_line
-        now = time.monotonic()
-        left = (
-            f"{duration((now - started) * (total - completed) / (completed - done))} left" if completed > done else ""
-        )
+        nonlocal last_line, first_advance
+        now, left = time.monotonic(), ""
+        if first_advance is None and completed > done:
+            first_advance = now, completed  # The pace is measured from here, since what came before was compilation.
+        elif first_advance and completed > first_advance[1]:
+            left = f"{duration((now - first_advance[0]) * (total - completed) / (completed - first_advance[1]))} left"
         bar.update(task, completed=completed, description=doing or label, left=left)
         if not live and now - last_line > _SECONDS_BETWEEN_LINES:
             last_line = now
-            say(f"{doing or label}: {completed / total:.0%} {left}".rstrip())
+            say(f"{doing or label} ({completed / total:.0%} of all{', ' if left else ''}{left})")
 
     if live:
         bar.start()

@@ -93,6 +93,6 @@ def coefficients(query: Array, slots: Slots) -> Array:
 
 
 def compose(query: Array, slots: Slots, weight: Array) -> tuple[Array, Array]:
-    """Eq. 1: each image's prompt [B, E, L, D] from slots weighted by `weight` [T], and its coefficients [B, E, T, N]."""
+    """Eq. 1: each image's prompt [B, E, L, D] from slots with weights [T], and its coefficients [B, E, T, N]."""
     alpha = coefficients(query, slots)
     return einsum("betn,tenld->beld", alpha * weight[:, None], slots["P"]), alpha

@@ -5,22 +5,37 @@ cover only some slots, marked in its row of `covered` [T, T], and are zero elsew
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from c2prompt_jax.arrays import Array, einsum, length, shares
 
+_TASKS_AT_ONCE = 25
 
-def _similarities(first: Array, first_covered: Array, second: Array, second_covered: Array) -> Array:
-    """Cosines on the slots that both sides cover, averaged over blocks and clipped at 0.
 
-    One task's signatures [Y, E, U, N] against every task's [T, Z, E, U, N] give [Y, T, Z].
-    """
-    dots = einsum("yeun,tzeun->ytze", first, second)
-    first_lengths = length(einsum("yeu,tu->yte", jnp.square(first).sum(-1), second_covered.astype(first.dtype)))
-    second_lengths = length(einsum("tzeu,u->tze", jnp.square(second).sum(-1), first_covered.astype(first.dtype)))
-    return jnp.maximum((dots / first_lengths[:, :, None] / second_lengths).mean(-1), 0)
+class _Compared(NamedTuple):
+    """Signatures, laid out once for many comparisons."""
+
+    vectors: Array  # [E, T, Y, U * N]
+    energy: Array  # [T, Y, E, U] squared length within each slot
+    covered: Array  # [T, U]
+
+    @classmethod
+    def of(cls, signatures: Array, covered: Array) -> "_Compared":
+        vectors = jnp.moveaxis(signatures.reshape(*signatures.shape[:3], -1), 2, 0)
+        return cls(vectors, jnp.square(signatures).sum(-1), covered.astype(signatures.dtype))
+
+    def similarities(self, task: Array) -> Array:
+        """One task's signatures against all, [Y, T, Y].
+
+        A similarity is the cosine on the slots that both sides cover, averaged over blocks and clipped at 0.
+        """
+        dots = einsum("eyv,etzv->ytze", self.vectors[:, task], self.vectors)
+        own_lengths = length(einsum("yeu,tu->yte", self.energy[task], self.covered))
+        other_lengths = length(einsum("tzeu,u->tze", self.energy, self.covered[task]))
+        return jnp.maximum((dots / own_lengths[:, :, None] / other_lengths).mean(-1), 0)
 
 
 def _sharpen(similarities: Array, exponent: float | Array) -> Array:
@@ -31,26 +46,28 @@ def _sharpen(similarities: Array, exponent: float | Array) -> Array:
 @jax.jit
 def task_relations(signatures: Array, covered: Array, exponent: float) -> Array:
     """Powder's R [T, T] from class signatures [T, Y, E, T, N]. Rows of started tasks sum to 1."""
-    by_task = signatures.sum(1, keepdims=True)  # A cosine does not tell the sum of the classes from their mean.
-    similarities = jax.vmap(_similarities, in_axes=(0, 0, None, None))(by_task, covered, by_task, covered)
+    # A cosine does not tell the sum of a task's classes from their mean.
+    similarities = jax.vmap(_Compared.of(signatures.sum(1, keepdims=True), covered).similarities)(
+        jnp.arange(len(covered))
+    )
     return _sharpen(similarities[:, 0, :, 0], exponent)
 
 
 @partial(jax.jit, static_argnames="keep")
 def class_relations(signatures: Array, covered: Array, tasks: Array, exponent: float, keep: int) -> tuple[Array, Array]:
-    """The nonzero entries of Powder's Q, for the classes of `tasks` [K], worked out one task at a time.
+    """The nonzero entries of Powder's Q, for the classes of `tasks` [K], worked out a few tasks at a time.
 
     Returns weights [K, Y, keep], largest first, and their columns, where class y of task t is column t * Y + y.
     """
     task_count, classes = signatures.shape[:2]
+    compared = _Compared.of(signatures, covered)
 
     def rows_of(task: Array) -> tuple[Array, Array]:
-        similarities = _similarities(signatures[task], covered[task], signatures, covered)
-        similarities = similarities.at[:, task].multiply(jnp.eye(classes))
+        similarities = compared.similarities(task).at[:, task].multiply(jnp.eye(classes))
         nearest, columns = jax.lax.top_k(similarities.reshape(classes, -1), min(keep, task_count * classes))
         return _sharpen(nearest, exponent), columns
 
-    return jax.lax.map(rows_of, tasks)
+    return jax.lax.map(rows_of, tasks, batch_size=min(len(tasks), _TASKS_AT_ONCE))
 
 
 @jax.jit

@@ -1,9 +1,9 @@
-"""Every setting that does not belong to one method or scenario, with its default. `docs/configuration.md` explains them."""
+"""The settings that belong to no one method or scenario. `docs/configuration.md` explains them."""
 
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal
 
-from c2prompt_jax.schema import Count, NonNegative, PartShare, Positive, Rule, Seed, Share
+from c2prompt_jax.schema import Count, Index, NonNegative, PartShare, Positive, Rule, Seed, Share
 
 Range = Annotated[tuple[Positive, Positive], Rule(lambda pair: pair[0] <= pair[1], "a low and a high value")]
 
@@ -60,6 +60,11 @@ class RuntimeSettings:
     unroll: bool | None = None
     devices: Count | None = None
     client_shards: Count | None = None
+    distributed: bool = False
+    coordinator: str | None = None
+    processes: Count | None = None
+    process_id: Index | None = None
+    host_timeout: Count = 100
     cache_dir: str | None = None
     compilation_cache: bool = True
     mirror: str | None = None

@@ -106,7 +106,7 @@ def test_relations_through_five_phases(assets, monkeypatch):
         TaskOutline(None, list(range(6)), [], int(first), int(last), [int(task) % 5], [[3] * 6], 1, 0)
         for task, first, last in zip(oracle["task_ids"], oracle["first_phase"], oracle["last_phase"], strict=True)
     ]
-    timeline = Timeline(list("abcdef"), tasks, 5, 5, 1, True, 6)
+    timeline = Timeline(list("abcdef"), tasks, 5, 5, 1, 6)
     federation = Federation(
         0, TrainSettings(), 32, 12, 5, 5, 6, timeline.task_classes, timeline.class_mask, np.arange(13)
     )

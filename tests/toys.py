@@ -26,7 +26,9 @@ TOY = {
     "scenario.max_test_per_class": 9,
     "train.epochs": 2,
     "train.batch_size": 11,
+    "train.learning_rate": 0.005,
     "method.blocks": (5, 6),
+    "method.prompt_length": 8,
 }
 
 

@@ -119,7 +119,7 @@ def _read_architecture(folder: Path, name: str) -> tuple[str, Architecture]:
     mean, std = _DEFAULT_PIXELS.get(family, (_HALF, _HALF))
     mean, std = preprocessor.get("image_mean", mean), preprocessor.get("image_std", std)
     if not preprocessor.get("do_normalize", True):
-        mean, std = 0.0, 1.0
+        mean, std = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
     width = config.get("hidden_size", 768)
     return family, Architecture(
         width=width,

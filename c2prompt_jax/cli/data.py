@@ -1,4 +1,4 @@
-"""Fetches a config's dataset, checks and decodes the images that its tasks use, and summarises it. Nothing is trained."""
+"""Fetches a config's dataset, checks the images that its tasks use, and summarises it, without training."""
 
 import numpy as np
 
@@ -20,13 +20,12 @@ def main(arguments: list[str]) -> None:
         check_data_settings(settings)
         data = prepare_data(settings)
         catalogue = data.catalogue
-        say(
-            f"{len(catalogue.labels):,} images of {len(catalogue.class_names)} classes: {some(catalogue.class_names, 10)}"
-        )
+        names = catalogue.class_names
+        say(f"{len(catalogue.labels):,} images of {len(names)} classes: {some(names, 10)}")
         for split in (Split.TRAIN, Split.VALIDATION, Split.TEST):
-            counts = np.bincount(catalogue.labels[catalogue.rows(split)], minlength=len(catalogue.class_names))
+            counts = np.bincount(catalogue.labels[catalogue.rows(split)], minlength=len(names))
             if counts.any():
-                say(f"  {split.name.lower()}: {counts.sum():,} images, {counts.min():,} to {counts.max():,} in a class")
+                say(f"  {split.name.lower()}: {counts.sum():,} images, {counts.min()} to {counts.max()} in a class")
         show_tasks(data.timeline)
         trained, tested = (
             len(np.unique(np.concatenate(rows))) for rows in ([h.rows for h in data.plan.holdings], data.plan.tested)

@@ -20,8 +20,18 @@ def main(arguments: list[str]) -> None:
         "--workdir", help="where checkpoints and results go (default: a folder in runs/, named by the settings)"
     )
     parser.add_argument("--version", action="version", version=c2.__version__)
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="print the run's steps, FLOPs, memory, disk and traffic, without training",
+    )
     flags, chosen = parse_with_config(parser, arguments)
-    c2.run(chosen.config, flags.workdir or default_workdir(chosen))
+    if flags.dry_run:
+        from c2prompt_jax.engine.dry_run import dry_run  # The engine takes seconds to import, and --help should not.
+
+        dry_run(chosen.settings)
+    else:
+        c2.run(chosen.config, flags.workdir or default_workdir(chosen))
 
 
 def default_workdir(chosen: Chosen) -> Path:

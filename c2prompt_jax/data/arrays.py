@@ -41,7 +41,7 @@ def as_image_list(images: Any, what: str) -> list[np.ndarray]:
         if image.dtype != np.uint8 or not (has_channels or image.ndim == 2) or is_one_row or not image.size:
             raise C2PromptError(
                 f"{what} must be uint8 images, [N, H, W, 3] or grey [N, H, W], but one of them is {image.dtype} "
-                f"{list(image.shape)}. Scale floats to 0-255, put channels last, and give a single image as image[None]."
+                f"{list(image.shape)}. Scale floats to 0-255, put channels last, and give one image as image[None]."
             )
     return listed
 

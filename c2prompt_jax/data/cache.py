@@ -7,7 +7,7 @@ one pack, jobs need no locks, and a mounted drive sees a few large files.
 import json
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,11 +63,14 @@ class Packs:
             self._pack_of |= dict.fromkeys(self._pending, pack)
             self._pending, self._pending_bytes = {}, 0
 
+    def size(self, keys: Iterable[str]) -> int:
+        return sum(pack.stat().st_size for pack in {self._pack_of[key] for key in keys if key in self._pack_of})
+
     def read(self, keys: Sequence[str]) -> list[np.ndarray]:
         by_pack = defaultdict(set)
         for key in keys:
             by_pack[self._pack_of[key]].add(key)
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for pack, wanted in by_pack.items():
             with safe_open(pack, "np") as opened:
                 found |= {key: opened.get_tensor(key) for key in wanted}

@@ -38,8 +38,8 @@ def read(settings: DataSettings, runtime: RuntimeSettings) -> Dataset:
         parts = [_unpickle(files[name](), path / name, "data", "fine_labels") for name in ("train", "test")]
     else:
         raise C2PromptError(
-            f"{path} holds neither train.bin, test.bin and fine_label_names.txt, nor train, test and meta. Give CIFAR-100's "
-            "archive or folder as data.path, or leave that unset to download it."
+            f"{path} holds neither train.bin, test.bin and fine_label_names.txt, nor train, test and meta. "
+            "Give CIFAR-100's archive or folder as data.path, or leave that unset to download it."
         )
     planes, labels = (np.concatenate(both) for both in zip(*parts, strict=True))
     if len(names) != CLASS_COUNT or planes.shape != (len(labels), _RECORD_BYTES - 2) or labels.max() >= CLASS_COUNT:

@@ -49,8 +49,9 @@ def read(settings: DataSettings, runtime: RuntimeSettings) -> Dataset:
         present = {name: found[name.lower()] for name, *_ in listed if name.lower() in found}
         if not present:
             raise C2PromptError(
-                f"{source} has none of the listed files, such as {listed[0][0]}. The clipart and painting archives with "
-                f"hashed names are another edition: the lists go with {_archive(domain).url}."
+                f"{source} has none of the listed files, such as {listed[0][0]}. "
+                "The clipart and painting archives with hashed names are another edition: "
+                f"the lists go with {_archive(domain).url}."
             )
         files |= present
         rows += listed

@@ -1,4 +1,4 @@
-"""Hands out images in a stored form. Files are decoded once, in parallel, into the cache; arrays are resized as needed."""
+"""Hands out images in a stored form. Files are decoded once, into the cache; arrays are resized as needed."""
 
 import hashlib
 import os
@@ -34,6 +34,11 @@ class ImageStore:
             if isinstance(self._images, Encoded)
             else [f"image {row}" for row in range(len(self._images))]
         )
+
+    @property
+    def cached_bytes(self) -> int:
+        """The size of the packs that hold the prepared images."""
+        return sum(packs.size(self._keys.values()) for packs in self._packs.values())
 
     def prepare(self, needs: dict[Form, np.ndarray]) -> None:
         """Makes the given rows available in each form, or names every file that cannot be read."""

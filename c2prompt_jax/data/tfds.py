@@ -17,7 +17,7 @@ from c2prompt_jax.data import domainnet, imagenet_r
 from c2prompt_jax.data.dataset import Dataset, Encoded
 from c2prompt_jax.data.download import announce
 from c2prompt_jax.data.folders import SPLIT_NAMES, settle_splits
-from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.errors import C2PromptError, first_line
 from c2prompt_jax.messages import note, some
 from c2prompt_jax.settings import DataSettings, RuntimeSettings
 from c2prompt_jax.text import natural_key
@@ -105,9 +105,8 @@ def _prepare(names: list[str], root: Path, runtime: RuntimeSettings) -> None:
     except C2PromptError:
         raise
     except Exception as error:  # Each dataset brings code of its own.
-        reason = str(error).strip().partition("\n")[0]
         raise C2PromptError(
-            f"TensorFlow Datasets could not prepare {some(names)}: {type(error).__name__}: {reason}"
+            f"TensorFlow Datasets could not prepare {some(names)}: {type(error).__name__}: {first_line(error)}"
         ) from error
 
 
@@ -171,7 +170,7 @@ def _readers(builder: Any, split: str) -> Iterator[Callable[[], bytes]]:
 
 
 def _tfrecord_readers(path: Path) -> Iterator[Callable[[], bytes]]:
-    """Only TensorFlow reads these for TFDS. A record is its length (8 bytes), a checksum (4), its content and a checksum (4)."""
+    """TFDS needs TensorFlow for these. A record is a length (8 bytes), a checksum (4), content and a checksum (4)."""
 
     def read_at(offset: int, size: int) -> bytes:
         with path.open("rb") as file:

@@ -13,7 +13,7 @@ def draw_boxes(
 ) -> np.ndarray:
     """Top, left, height and width [N, 4] of a crop from images of heights and widths `shapes` [N, 2].
 
-    The distribution is that of torchvision's RandomResizedCrop: the first of ten attempts that fits, or else the centre.
+    As in torchvision's RandomResizedCrop, it is the first of ten attempts that fits, or else the centre.
     """
     size = (len(shapes), _ATTEMPTS)
     areas = shapes.prod(1, keepdims=True) * random.uniform(*area, size)
@@ -23,7 +23,9 @@ def draw_boxes(
     drawn = attempts[np.arange(len(shapes)), fits.argmax(1)]
     anywhere = np.floor(random.uniform(size=shapes.shape) * (shapes - drawn + 1))
     widest = np.minimum(shapes, (shapes[:, ::-1] * [1 / aspect[0], aspect[1]]).round()).clip(1)
-    return np.where(fits.any(1)[:, None], np.hstack([anywhere, drawn]), np.hstack([(shapes - widest) // 2, widest]))
+    return np.where(
+        np.any(fits, axis=1, keepdims=True), np.hstack([anywhere, drawn]), np.hstack([(shapes - widest) // 2, widest])
+    )
 
 
 def view(images: Array, boxes: Array | None, flips: Array | None, size: int) -> Array:

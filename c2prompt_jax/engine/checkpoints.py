@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from c2prompt_jax.arrays import PyTree
-from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.errors import C2PromptError, first_line
 from c2prompt_jax.messages import note
 
 FORMAT = 1
@@ -47,7 +47,7 @@ class Checkpoints:
         except Exception as error:  # TensorStore reports a full disk as a ValueError.
             self._remove_all_but([number for number in self.rounds() if number < rounds_done])
             full = "No space left" in str(error)
-            reason = "the disk is full" if full else str(error).strip().partition("\n")[0][:300]
+            reason = "the disk is full" if full else first_line(error)
             raise C2PromptError(f"Could not save a checkpoint in {self._folder}: {reason}.") from error
         self._remove_all_but([number for number in self.rounds() if number <= rounds_done][:_KEPT])
 
@@ -59,9 +59,7 @@ class Checkpoints:
             except C2PromptError:
                 raise
             except Exception as error:  # Damage shows as whatever the reader of the damaged file raises.
-                note(
-                    f"The checkpoint {self._path(number).name} is damaged ({type(error).__name__}). Falling back to the one before."
-                )
+                note(f"The checkpoint {self._path(number).name} is damaged ({type(error).__name__}), so it is skipped.")
         if self.rounds() not in ([], [1]):
             raise C2PromptError(
                 f"Every checkpoint in {self._folder} is damaged. Delete that folder to start the run again."
@@ -120,5 +118,5 @@ def _named_arrays(tree: PyTree) -> dict[str, np.ndarray]:
 def _checksum(arrays: dict[str, np.ndarray], record: Any) -> str:
     digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
     for name in sorted(arrays):
-        digest.update(np.ascontiguousarray(arrays[name]))
+        digest.update(np.ascontiguousarray(arrays[name]).data)
     return digest.hexdigest()

@@ -1,17 +1,18 @@
 """The two operations that methods build on, run over chunks of clients."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
 from c2prompt_jax.arrays import PyTree, take
 from c2prompt_jax.engine import steps
 from c2prompt_jax.engine.devices import chunks_of, over_clients
-from c2prompt_jax.engine.execution import view_count
 from c2prompt_jax.engine.schedule import Schedule, draw_schedule
 from c2prompt_jax.engine.shelf import Shelf
 from c2prompt_jax.engine.steps import Client, Descent, Feed, Fold, Segment
@@ -29,6 +30,7 @@ class Journal:
     bytes_down: int = 0
     losses: list[dict[str, Any]] = field(default_factory=list)  # One entry for each purpose and client.
     diagnostics: dict[str, Any] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)  # Of the clients' work, by purpose.
 
 
 class Ledger:
@@ -89,10 +91,9 @@ class VmappedClients(Ledger):
         clients, schedules = self._prepare(
             purpose, who, Client(self._class_masks(), own, params, tokens), recipe.epochs, recipe.steps
         )
-        descent = self._devices.put(Descent(objective, np.float32(recipe.learning_rate), recipe.optimizer))
+        descent = self._devices.put(Descent(objective, recipe.learning_rate, recipe.optimizer))
         tables = self._shelf.tables_for(clients)
-        views = view_count(self._federation.train)
-        if views and "query" in tables and recipe.epochs > views * (1 if tokens is None else 2):
+        if self._execution.keeps_targets(recipe.epochs, with_tokens=tokens is not None):
             tables = tables | self._shelf.targets(descent.objective, list(schedules), clients)
 
         trained, tallies = jax.tree.map(np.array, clients.start), None
@@ -111,7 +112,7 @@ class VmappedClients(Ledger):
                     mean_losses[index] = self._log(
                         purpose, int(index), take(losses, lane), len(schedules[index].positions)
                     )
-        return Trained(trained, tallies, jax.numpy.asarray(mean_losses))
+        return Trained(trained, tallies, jnp.asarray(mean_losses))
 
     def _class_masks(self) -> PyTree:
         return self._federation.class_mask[self._now.task_ids]
@@ -122,6 +123,7 @@ class VmappedClients(Ledger):
         who = self._taking_part(who)
         clients = jax.tree.map(np.asarray, clients)
         self._journal.on_progress(purpose, 0)
+        self._started = time.monotonic()
         self._shelf.restock(self._now.holding_ids, who, clients)
         seed, train, batch_size = self._federation.seed, self._federation.train, self._execution.batch_size
         return clients, {
@@ -168,6 +170,7 @@ class VmappedClients(Ledger):
                 take(clients, np.where(chunk < 0, chunk.max(), chunk)), self._devices.chunk_sharding()
             )
             yield chunk, own, segments(chunk, length, sum(chunk_lengths[:position]))
+        self._journal.seconds[purpose] = self._journal.seconds.get(purpose, 0) + time.monotonic() - self._started
 
     def _window(self, schedules: list[Schedule | None], chunk_shape: tuple[int, ...], start: int) -> Schedule:
         """A segment of the lanes' schedules, padded to [row, lane, step, micro-batch, B]."""
@@ -202,22 +205,19 @@ class VmappedClients(Ledger):
         for name, values in losses.items():
             if len(failed := chunk[(chunk >= 0) & ~np.isfinite(values).all(-1)]):
                 raise C2PromptError(
-                    f"The {name} loss of client {failed[0]} is not finite, during {purpose} in round {self._now.number}. "
-                    "Lower the learning rate, in a new work directory."
+                    f"The {name} loss of client {failed[0]} is not finite, during {purpose} "
+                    f"in round {self._now.number}. Lower the learning rate, in a new work directory."
                 )
 
     def _log(self, purpose: str, client: int, segments: list[dict[str, np.ndarray]], step_count: int) -> float:
         """Records a client's losses by step, and returns their mean."""
         losses = {name: np.concatenate([segment[name] for segment in segments])[:step_count] for name in segments[0]}
+        total = np.sum(list(losses.values()), axis=0)
         by_step = {
-            name: [float(f"{value:.6g}") for value in values]
-            for name, values in {"loss": sum(losses.values()), **losses}.items()
+            name: [float(f"{value:.6g}") for value in values] for name, values in {"loss": total, **losses}.items()
         }
-        entry = {
-            "round": self._now.number,
-            "purpose": purpose,
-            "client": client,
-            "task": int(self._now.task_ids[client]),
-        }
-        self._journal.losses.append(entry | by_step)
-        return float(np.mean(sum(losses.values())))
+        task = int(self._now.task_ids[client])
+        self._journal.losses.append(
+            {"round": self._now.number, "purpose": purpose, "client": client, "task": task, **by_step}
+        )
+        return float(total.mean())

@@ -53,7 +53,7 @@ class Devices:
     ) -> Array:
         """Places `read(rows)`, [*rows.shape, *shape]. Each process reads only what its own devices hold."""
         return jax.make_array_from_callback(
-            (*rows.shape, *shape), sharding, lambda index: read(rows[index[: rows.ndim]])
+            (*rows.shape, *shape), sharding, lambda index: read(rows[(index or ())[: rows.ndim]])
         )
 
     def fetch(self, tree: PyTree) -> PyTree:

@@ -34,13 +34,9 @@ class Evaluator:
     def scores(
         self, predictor: Predictor, now: Round, task_free: bool, report: Callable[[float], None]
     ) -> dict[str, Score]:
-        """A score for `test` and, if there is any, `validation` data, and each again as `..._task_free`.
-
-        Where the protocol does not give the task, the plain scores are the task-free ones.
-        """
+        """A score for `test` and any `validation` data and, with `task_free`, each again as `..._task_free`."""
         plan, timeline = self._data.plan, self._data.timeline
         splits = ["test", "validation"] if any(len(task.validation) for task in plan.tasks) else ["test"]
-        modes = {"": True, "_task_free": False} if task_free and plan.task_known else {"": plan.task_known}
         started = np.flatnonzero(now.started_tasks).tolist()
         predictor = self._execution.devices.put(predictor)
         scores = {}
@@ -49,16 +45,9 @@ class Evaluator:
             guesses = []
             for task in started:
                 report((splits.index(split) + task / len(started)) / len(splits))
-                guesses.append(
-                    self.guess(
-                        predictor, timeline, now, rows[task], [task if known else None for known in modes.values()]
-                    )
-                )
-            for index, suffix in enumerate(modes):
-                scores[split + suffix] = self._score(rows, [by_mode[index] for by_mode in guesses])
-        if len(plan.held_out):
-            (held_out,) = self.guess(predictor, timeline, now, plan.held_out, [None])
-            scores["held_out"] = {"accuracy": self.accuracy(plan.held_out, held_out)}
+                guesses.append(self.guess(predictor, timeline, now, rows[task], [task, None] if task_free else [task]))
+            for suffix, by_task in zip(("", "_task_free"), zip(*guesses, strict=True), strict=False):
+                scores[split + suffix] = self._score(rows, list(by_task))
         return scores
 
     def guess(
@@ -68,9 +57,8 @@ class Evaluator:
         guesses: list[list[np.ndarray]] = [[] for _ in tasks]
         for hidden, query, count in self._batches(rows):
             for task, so_far in zip(tasks, guesses, strict=True):
-                logits = self._execution.devices.fetch(inference.predict(self._frozen, predictor, hidden, query, task))[
-                    :count
-                ]
+                padded = inference.predict(self._frozen, predictor, hidden, query, task)
+                logits = self._execution.devices.fetch(padded)[:count]
                 if not np.isfinite(logits).all():
                     told = "without a task" if task is None else f"of task {task}"
                     raise C2PromptError(f"A test logit {told} is not finite after round {now.number}.")

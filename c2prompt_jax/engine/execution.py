@@ -1,4 +1,4 @@
-"""Chooses how a run executes, from the size of its work and the memory of its devices. `runtime.*` overrides each choice."""
+"""Chooses how a run executes, from its size and its devices' memory. `runtime.*` overrides each choice."""
 
 import math
 import os
@@ -19,6 +19,7 @@ _KEPT_SHARE, _WORKING_SHARE = 0.35, 0.45  # Of a device's memory, less the weigh
 _MOST_LANES, _MOST_STEPS, _MOST_TEST_IMAGES = 64, 16, 256
 _CPU_ACTIVATIONS = 2**20  # Tokens times width in one pass. Past this a CPU gains nothing, and leaves its caches.
 _CPU_SEGMENT_FLOPS, _SEGMENT_BYTES = 5e11, 2**28  # Per call, so that progress shows and Ctrl-C is heard.
+_VIEWS = {"none": 1, "flip": 2, "crop": 0}
 _UNROLL_FLOPS = {"cpu": 4e13}  # From where faster steps repay slower compilation.
 
 
@@ -42,7 +43,8 @@ class Execution:
     micro_batch: int
     segment_steps: int
     capacity: int  # Training images that a row holds at once.
-    kept: tuple[str, ...]  # Tables that stay on the devices.
+    views: int  # How many ways a training image can look, or 0 if there is no end to them.
+    kept: dict[str, tuple[int, ...]]  # The tables that stay on the devices, and the shape of an image's entry in each.
     test_batch: int
     test_bytes: float  # Left for kept results of test images, over all devices.
 
@@ -50,10 +52,13 @@ class Execution:
     def micro_batches(self) -> int:
         return math.ceil(self.batch_size / self.micro_batch)
 
+    @property
+    def kept_bytes(self) -> int:
+        return self.capacity * sum(_entry_bytes(name, shape) for name, shape in self.kept.items())
 
-def view_count(train: TrainSettings) -> int | None:
-    """How many ways a training image can look, if that is finite."""
-    return {"none": 1, "flip": 2}.get(train.augment)
+    def keeps_targets(self, epochs: int, with_tokens: bool) -> bool:
+        """Whether asking the teacher once about every view is cheaper than asking at every step."""
+        return "query" in self.kept and epochs > self.views * (2 if with_tokens else 1)
 
 
 def choose_precision(runtime: RuntimeSettings, device: jax.Device) -> str:
@@ -112,6 +117,7 @@ def choose_execution(work: Workload, runtime: RuntimeSettings, platform: str | N
         micro_batch=micro_batch,
         segment_steps=max(2, int(steps)),
         capacity=capacity,
+        views=_VIEWS[work.train.augment],
         kept=kept,
         test_batch=_round_up(_even_part(max(len(task.test) for task in plan.tasks), test_images), devices.mesh.size),
         test_bytes=budget * devices.mesh.size,
@@ -175,22 +181,24 @@ def _memory(runtime: RuntimeSettings, device: jax.Device) -> float:
     return float((device.memory_stats() or {}).get("bytes_limit", host / 2 / jax.local_device_count()))
 
 
-def _choose_kept(work: Workload, capacity: int, budget: float) -> tuple[tuple[str, ...], float]:
+def _choose_kept(work: Workload, capacity: int, budget: float) -> tuple[dict[str, tuple[int, ...]], float]:
     """The tables that fit the budget, the most valuable for their size first, and what is left of it."""
-    shape, views = work.architecture, view_count(work.train)
-    candidates = {"images": math.prod(work.image_shape) * 3}
-    if views:
-        candidates = {"query": views * shape.width * 4} | candidates
-    if views and work.first_block:
-        candidates["hidden"] = views * shape.tokens * shape.width * 4
-    if views and work.first_block and work.label_tokens:
-        candidates["hidden with tokens"] = views * (shape.tokens + work.label_tokens) * shape.width * 4
-    kept = []
-    for name, image_bytes in candidates.items():
-        if capacity * image_bytes <= budget:
-            kept.append(name)
-            budget -= capacity * image_bytes
-    return tuple(kept), budget
+    shape, views = work.architecture, _VIEWS[work.train.augment]
+    candidates: dict[str, tuple[int, ...]] = {"query": (views, shape.width), "images": (*work.image_shape, 3)}
+    if work.first_block:
+        candidates["hidden"] = views, shape.tokens, shape.width
+    if work.first_block and work.label_tokens:
+        candidates["hidden with tokens"] = views, shape.tokens + work.label_tokens, shape.width
+    kept = {}
+    for name, entry in candidates.items():
+        if 0 < (size := capacity * _entry_bytes(name, entry)) <= budget:
+            kept[name] = entry
+            budget -= size
+    return kept, budget
+
+
+def _entry_bytes(table: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * (1 if table == "images" else 4)
 
 
 def _row_load(plan: Plan, phase: int, rows: int) -> int:

@@ -113,5 +113,5 @@ def build_method(settings: Settings, timeline: Timeline, backbone: Architecture)
 
 # Lets a method check its settings against the backbone before any data is fetched.
 _SMALLEST_TIMELINE = Timeline(
-    ["a", "b"], [TaskOutline(None, [0, 1], ["a", "b"], 0, 0, [0], [[1, 1]], 1, 0)], 1, 1, 1, True, 2
+    ["a", "b"], [TaskOutline(None, [0, 1], ["a", "b"], 0, 0, [0], [[1, 1]], 1, 0)], 1, 1, 1, 2
 )

@@ -41,9 +41,7 @@ def with_stored_defaults(settings: Settings, manifest: Mapping[str, Any]) -> Set
     values, defaults = settings.to_dict(), config.defaults_of(settings)
     for name in current.keys() & stored.keys():
         if current[name] == defaults[name] != stored[name] == manifest["defaults"].get(name):
-            note(
-                f"The default of {name} is now {current[name]!r}. This run keeps the {stored[name]!r} that it started with."
-            )
+            note(f"The default of {name} is now {current[name]!r}, but this run keeps its {stored[name]!r}.")
             section, _, field = name.rpartition(".")
             (values[section] if section else values)[field] = stored[name]
     return config.resolve(values)

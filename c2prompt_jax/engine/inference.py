@@ -22,7 +22,7 @@ def query_of(frozen: Frozen, hidden: Array) -> Array:
 
 
 @jax.jit
-def predict(frozen: Frozen, predictor: Predictor, hidden: Array, query: Array, task: Array | int | None) -> Array:
+def predict(frozen: Frozen, predictor: Predictor, hidden: Array, query: Array, task: Array | None) -> Array:
     return predictor.predict(frozen.backbone, hidden, query, task)
 
 

@@ -89,7 +89,7 @@ def _own_function(backbone: "Backbone", own: PyTree, batch: Batch) -> PyTree:
 def play_together(members: dict[int, Member], clients: Clients, client_count: int) -> dict[int, Any]:
     """What each member's `play` returns."""
     answers: dict[int, list[PyTree]] = {key: [] for key in members}
-    outcomes = {}
+    outcomes: dict[int, Any] = {}
     while len(outcomes) < len(members):
         requests = {}
         for key in members.keys() - outcomes.keys():

@@ -1,15 +1,38 @@
-"""The machine that a run is on: its cache of compiled programs, and the ways in which it runs short."""
+"""The machines that a run is on: joining them, their cache of compiled programs, and the ways in which they fail."""
 
 import errno
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.errors import C2PromptError, first_line
 from c2prompt_jax.settings import RuntimeSettings
 from c2prompt_jax.storage import cache_folder
+
+
+def join_hosts(runtime: RuntimeSettings) -> None:
+    """Connects this process to the others of a run on several hosts. It must come before any use of a device."""
+    address = runtime.coordinator, runtime.processes, runtime.process_id
+    if jax.distributed.is_initialized() or (address == (None, None, None) and not runtime.distributed):
+        return
+    if not runtime.distributed and None in address:
+        raise C2PromptError(
+            "Give runtime.coordinator, runtime.processes and runtime.process_id together, "
+            "or set runtime.distributed=true to have JAX find them on a TPU pod or under SLURM."
+        )
+    try:
+        jax.distributed.initialize(
+            *address,
+            cluster_detection_method=None if runtime.distributed else "deactivate",
+            coordinator_bind_address=runtime.coordinator,
+            heartbeat_timeout_seconds=runtime.host_timeout,
+            shutdown_timeout_seconds=runtime.host_timeout,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise C2PromptError(f"Could not join the other hosts: {first_line(error)}") from error
 
 
 def use_compilation_cache(runtime: RuntimeSettings) -> None:
@@ -24,7 +47,7 @@ def use_compilation_cache(runtime: RuntimeSettings) -> None:
 
 @contextmanager
 def plain_failures() -> Iterator[None]:
-    """Turns a full disk, an unusable file or a lack of memory into a message with the remedy."""
+    """Turns a full disk, an unusable file, a lack of memory or a lost host into a message with the remedy."""
     try:
         yield
     except OSError as error:
@@ -33,10 +56,13 @@ def plain_failures() -> Iterator[None]:
                 f"The disk is full ({error}). Free some space, then run the same command again."
             ) from error
         raise C2PromptError(f"A file could not be read or written: {error}") from error
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)):
-            raise
-        raise C2PromptError(
-            "The device ran out of memory. Set runtime.memory_gb below what it has, or lower runtime.client_chunk, "
-            "runtime.micro_batch or runtime.keep_gb. The run can resume with those changed."
-        ) from error
+    except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
+        reason = "" if isinstance(error, C2PromptError) else str(error)
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in reason or "Out of memory" in reason:
+            raise C2PromptError(
+                "The device ran out of memory. Set runtime.memory_gb below what it has, or lower runtime.client_chunk, "
+                "runtime.micro_batch or runtime.keep_gb. The run can resume with those changed."
+            ) from error
+        if jax.distributed.is_initialized() and re.search("Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED", reason):
+            raise C2PromptError("Lost contact with another host. Start them all again to resume.") from error
+        raise

@@ -53,13 +53,10 @@ class Model:
         started = int((self._timeline.first_phases <= self._phase).sum())
         if task is not None and not (isinstance(task, Integral) and 0 <= task < started):
             raise C2PromptError(f"task must be None or one of the started tasks, 0 to {started - 1}, but is {task!r}.")
-        given = int(task) if task is not None and self._timeline.task_known else None
-        listed = as_image_list(images, "images")
-        batches = [
-            self._logits(listed[start : start + _BATCH], given) for start in range(0, max(1, len(listed)), _BATCH)
-        ]
-        logits = inference.mask_unlearned(np.concatenate(batches), self._timeline, self._phase, given)
-        return logits if task == given else logits[:, self._timeline.tasks[task].classes]  # type: ignore[index]
+        task, listed = None if task is None else int(task), as_image_list(images, "images")
+        starts = range(0, max(1, len(listed)), _BATCH)
+        logits = np.concatenate([self._logits(listed[start : start + _BATCH], task) for start in starts])
+        return inference.mask_unlearned(logits, self._timeline, self._phase, task)
 
     def predict(self, images: Any, task: int | None = None) -> np.ndarray:
         """The column of each image's largest logit, [N].

@@ -91,7 +91,5 @@ def _side_by_side(plan: Plan) -> Plan:
 def _accuracy(simulation: Simulation, server: Server, state: PyTree, number: int, rows: np.ndarray) -> float | None:
     now = server.timeline.round(number)
     predictor = simulation.execution.devices.put(server.method.predictor(state, now))
-    (guesses,) = simulation.evaluator.guess(
-        predictor, server.timeline, now, rows, [0 if server.timeline.task_known else None]
-    )
+    (guesses,) = simulation.evaluator.guess(predictor, server.timeline, now, rows, [0])
     return simulation.evaluator.accuracy(rows, guesses)

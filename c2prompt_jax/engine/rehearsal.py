@@ -40,8 +40,9 @@ class RehearsedClients(Ledger):
         label_tokens: LabelTokens | None = None,
     ) -> Trained:
         def tally(backbone: Backbone, batch: Batch) -> PyTree:
-            arguments = backbone, *take(jax.tree.map(jnp.asarray, (params, own)), 0)
-            return objective.terms(*arguments, batch._replace(targets=objective.teach(*arguments, batch)))[1]
+            start, first_own = take(jax.tree.map(jnp.asarray, (params, own)), 0)
+            taught = batch._replace(targets=objective.teach(backbone, start, first_own, batch))
+            return objective.terms(backbone, start, first_own, taught)[1]
 
         return Trained(params, self._zeros(tally), jnp.zeros(self._federation.clients))
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from c2prompt_jax import __version__
 from c2prompt_jax.engine.evaluation import Score
 from c2prompt_jax.engine.timeline import Timeline
 from c2prompt_jax.metrics import CONVENTIONS, summarize
+from c2prompt_jax.version import __version__
 
 if TYPE_CHECKING:
     from c2prompt_jax.engine.simulation import Simulation
@@ -66,15 +66,12 @@ def build_report(
     experiment, timeline = simulation.experiment, simulation.timeline
     test = _section(history, "test", timeline, references)
     assert test is not None
-    held_out = [scores["held_out"]["accuracy"] for scores in history.scores if "held_out" in scores]
     return {
         "format": FORMAT,
         "config": experiment.settings.to_dict(),
-        "task_known": timeline.task_known,
         **test,
         "client_metrics": _client_metrics(np.array(test["accuracy"], float), timeline),
         "validation": _section(history, "validation", timeline),
-        "held_out_accuracy": held_out or None,
         "references": references,
         "class_names": timeline.class_names,
         "tasks": [asdict(task) for task in timeline.tasks],

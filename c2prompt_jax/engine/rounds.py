@@ -12,7 +12,7 @@ import numpy as np
 from c2prompt_jax.aggregation import Aggregator, Uploads
 from c2prompt_jax.arrays import PyTree, where_rows
 from c2prompt_jax.engine.timeline import Timeline
-from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.errors import C2PromptError, first_line
 from c2prompt_jax.methods.interface import Clients, Method, Round
 
 
@@ -45,10 +45,10 @@ class Server:
         try:
             returned = jax.eval_shape(self._user_rule, uploads)
         except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
             raise C2PromptError(
-                f"The aggregator failed with {type(error).__name__}: {reason} It is jitted, so it must use jax.numpy "
-                "and cannot branch on values. uploads.histograms is None under a method that gathers none."
+                f"The aggregator failed with {type(error).__name__}: {first_line(error)} "
+                "It is jitted, so it must use jax.numpy and cannot branch on values. "
+                "uploads.histograms is None under a method that gathers none."
             ) from error
         found, wanted = (jax.tree.map(lambda leaf: list(leaf.shape), tree) for tree in (returned, uploads.prompts))
         if found != wanted:

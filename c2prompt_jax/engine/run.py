@@ -19,7 +19,7 @@ from c2prompt_jax.engine import display
 from c2prompt_jax.engine.clients import Journal
 from c2prompt_jax.engine.experiment import prepare_experiment
 from c2prompt_jax.engine.identity import manifest_of
-from c2prompt_jax.engine.machine import plain_failures, use_compilation_cache
+from c2prompt_jax.engine.machine import join_hosts, plain_failures, use_compilation_cache
 from c2prompt_jax.engine.references import train_references
 from c2prompt_jax.engine.results import History, Result, build_report
 from c2prompt_jax.engine.simulation import RunState, Simulation
@@ -50,6 +50,7 @@ def run(
         C2PromptError: With the cause and the remedy, for anything that the caller can put right.
     """
     settings = resolve(config)
+    join_hosts(settings.runtime)
     if aggregator is not None and not callable(aggregator):
         raise C2PromptError(f"aggregator must be a function of the uploads, but is {aggregator!r}.")
     if data is not None:
@@ -86,7 +87,7 @@ def _report(
             say("This run has finished.")
             return finished
 
-    display.show_plan(simulation)
+    display.show_plan(experiment, simulation.execution)
     state, history = simulation.init(), History()
     if folder and (restored := folder.checkpoints.restore(state.method)):
         state, history = RunState(restored.rounds_done, restored.state), History(**restored.record)
@@ -107,13 +108,14 @@ def _report(
 
 
 def _train(simulation: Simulation, state: RunState, history: History, folder: Workdir | None) -> None:
-    rounds, first, started = simulation.timeline.rounds, state.rounds_done, time.monotonic()
+    rounds, first, finish_times = simulation.timeline.rounds, state.rounds_done, []
     with progress("Training", rounds, first) as report:
         for number in range(first, rounds):
             state = _round(simulation, state, history, folder, report)
-            display.show_round(
-                history.rounds[-1], rounds, (time.monotonic() - started) * (rounds - number - 1) / (number + 1 - first)
-            )
+            finish_times.append(time.monotonic())
+            # The first round is no guide, since it compiles.
+            left = np.diff(finish_times).mean() * (rounds - number - 1) if first < number < rounds - 1 else None
+            display.show_round(history.rounds[-1], rounds, left)
             if state.rounds_done % simulation.timeline.rounds_per_phase == 0:
                 display.show_phase(len(history.scores) - 1, history.scores[-1])
 
@@ -134,6 +136,7 @@ def _round(
             "round": number,
             "loss": float(np.mean(losses)) if losses else None,
             "seconds": time.monotonic() - started,
+            "seconds_by_purpose": journal.seconds,
             "bytes_up": journal.bytes_up,
             "bytes_down": journal.bytes_down,
             "diagnostics": journal.diagnostics,

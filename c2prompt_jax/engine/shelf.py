@@ -15,7 +15,7 @@ from c2prompt_jax.data.decoding import Form
 from c2prompt_jax.data.store import ImageStore
 from c2prompt_jax.engine import steps
 from c2prompt_jax.engine.devices import chunks_of, over_clients
-from c2prompt_jax.engine.execution import Execution, view_count
+from c2prompt_jax.engine.execution import Execution
 from c2prompt_jax.engine.steps import Client, Feed, Frozen, Tables
 from c2prompt_jax.methods.interface import Objective
 from c2prompt_jax.scenarios.plan import Plan
@@ -50,7 +50,6 @@ class Shelf:
         self.tables: Tables = {}
         self._plan, self._images, self._devices = plan, images, execution.devices
         self._free = np.ones((execution.devices.rows, execution.capacity), bool)
-        self._views = view_count(train) or 0
         self._token_digests: dict[int, bytes] = {}
 
     def clear(self) -> None:
@@ -124,14 +123,14 @@ class Shelf:
     ) -> Iterator[tuple[int, Feed, Tables]]:
         for chunk, pages in self._pages(who):
             own = self._devices.put(take(clients, chunk), self._devices.chunk_sharding())
-            for positions, flipped in product(pages, range(self._views)):
+            for positions, flipped in product(pages, range(self.execution.views)):
                 feed = self.feed(chunk, positions, np.full(positions.shape, bool(flipped)))
                 yield flipped, feed, over_clients(work, self._devices, self.frozen, tables, shared, (own, feed))
 
     def _record(self, tables: Tables, results: Tables, feed: Feed, flipped: int) -> None:
         for name, values in results.items():
             if name not in tables:
-                tables[name] = self._blank((self._views, *values.shape[3:]), values.dtype)
+                tables[name] = self._blank((self.execution.views, *values.shape[3:]), values.dtype)
             tables[name] = jax.block_until_ready(_write(tables[name], feed.rows, feed.mask, values, flipped))
 
     def _look_up(self, chunk: np.ndarray, positions: np.ndarray, column: str) -> np.ndarray:
@@ -166,9 +165,7 @@ class Shelf:
             self._keep(steps.plain_views, arriving, clients)
 
     def _keep_views_with_tokens(self, who: list[int], clients: Client) -> None:
-        digests = {
-            client: hashlib.sha256(np.ascontiguousarray(take(clients.label_tokens, client))).digest() for client in who
-        }
+        digests = {client: hashlib.sha256(take(clients.label_tokens, client).tobytes()).digest() for client in who}
         stale = [client for client in who if self._token_digests.pop(client, None) != digests[client]]
         self._keep(steps.views_with_tokens, stale, clients)
         self._token_digests |= digests

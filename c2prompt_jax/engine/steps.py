@@ -56,7 +56,7 @@ class Segment(NamedTuple):
 @pytree
 class Descent:
     objective: Objective
-    learning_rate: Array
+    learning_rate: Array | float
     optimizer: str = field(metadata=STATIC)
 
     @property

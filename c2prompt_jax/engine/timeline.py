@@ -50,7 +50,6 @@ class Timeline:
     clients: int
     phases: int
     rounds_per_phase: int
-    task_known: bool
     head_size: int
 
     @classmethod
@@ -63,7 +62,6 @@ class Timeline:
             plan.clients,
             plan.phases,
             plan.rounds_per_phase,
-            plan.task_known,
             head_size,
         )
 

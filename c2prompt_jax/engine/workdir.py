@@ -84,7 +84,7 @@ class Workdir:
         _write(self.results_file, document)
 
     def log_losses(self, entries: list[dict[str, Any]], after: int) -> int:
-        """Appends to the first `after` bytes of the log, which drops what a killed round left. Returns the new length."""
+        """Appends to the log's first `after` bytes, dropping what a killed round left. Returns the new length."""
         lines = [{"format": LOSSES_FORMAT, **entry} for entry in entries]
         content = "".join(json.dumps(line) + "\n" for line in lines).encode()
         if jax.process_index() != 0:

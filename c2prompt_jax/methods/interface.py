@@ -137,7 +137,7 @@ class Clients(Protocol):
     """The engine's two operations, each mapped over clients.
 
     `own`, `params` and results have the client axis first. `purpose` names the work in logs and seeds its draws.
-    `who` [K] picks the clients that take part, by default the active ones; the others yield zeros and keep their params.
+    `who` [K] picks who takes part, by default the active clients. The others yield zeros and keep their params.
     """
 
     def sum(
@@ -178,7 +178,7 @@ class Predictor(ABC):
 
 
 class Method(ABC):
-    """Pure functions of a state, which is a pytree whose shapes stay fixed. A round is `train`, `aggregate`, `commit`."""
+    """Pure functions of a state, which is a pytree of fixed shapes. A round is `train`, `aggregate`, `commit`."""
 
     first_block: int  # The first block that the method adapts. Those before it run once for all passes.
     label_token_count: int = 0

@@ -63,7 +63,7 @@ def blank_pool(settings: SlotSettings, federation: Federation) -> Slots:
 
 def with_new_slots(pool: Slots, seed: int, now: Round) -> Slots:
     noise = {name: np.zeros(leaf.shape, np.float32) for name, leaf in pool.items()}
-    for holding in np.flatnonzero(now.new):
+    for holding in np.flatnonzero(now.new).tolist():
         for name, leaf in noise.items():
             leaf[holding] = random_for(seed, f"slot {name}", holding).normal(size=leaf.shape[1:])
     return add_slots(pool, noise, now.new)

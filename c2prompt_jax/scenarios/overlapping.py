@@ -91,10 +91,10 @@ def plan(settings: Settings, catalogue: Catalogue, seed: int) -> Plan:
                 train[label][int(position * size) : int((position + 1) * size)][: settings.max_train_per_class]
             )
         taken.update(start.classes)
-        tested = [
+        tested, validated = (
             join([rows[label][: settings.max_test_per_class] for label in start.classes]) for rows in (test, validation)
-        ]
-        tasks.append(Task(start.classes, start.phase, last_phase, {start.client: join(slices)}, *tested))
+        )
+        tasks.append(Task(start.classes, start.phase, last_phase, {start.client: join(slices)}, tested, validated))
     return Plan(tuple(tasks), settings.clients, settings.phases, settings.rounds_per_phase)
 
 
@@ -147,7 +147,7 @@ def _replay(settings: Settings, catalogue: Catalogue) -> list[Start]:
     labels = {key: label for label, key in enumerate(catalogue.class_keys or catalogue.class_names)}
     if not all(key in labels for task in tasks for key in task["classes"]):
         raise C2PromptError(
-            f"scenario.draw={settings.draw} names ImageNet-R's classes, which this data lacks. Set scenario.draw=random."
+            f"scenario.draw={settings.draw} needs ImageNet-R's classes, which are not here. Set scenario.draw=random."
         )
     return sorted(
         Start(
@@ -166,7 +166,8 @@ def _check_slices(settings: Settings, uses: Counter[int], catalogue: Catalogue) 
         raise C2PromptError(
             f"The class {catalogue.class_names[label]} is in {needed} tasks, but scenario.share={settings.share} gives "
             f"only {_slice_count(settings.share)} disjoint slices. Set scenario.share to at most "
-            f"{_largest_share(needed)}, or to None to divide each class among its tasks, or set scenario.slicing=by_phase."
+            f"{_largest_share(needed)}, or to None to divide each class among its tasks, "
+            "or set scenario.slicing=by_phase."
         )
 
 

@@ -50,8 +50,6 @@ class Plan:
     clients: int
     phases: int
     rounds_per_phase: int
-    task_known: bool = True  # Whether the protocol tells the model the task of a test image.
-    held_out: np.ndarray = field(default_factory=no_rows)  # Images of no task, which are only tested.
 
     @property
     def rounds(self) -> int:
@@ -60,7 +58,7 @@ class Plan:
     @property
     def tested(self) -> list[np.ndarray]:
         """Every set of images that is scored."""
-        return [*(rows for task in self.tasks for rows in (task.test, task.validation)), self.held_out]
+        return [rows for task in self.tasks for rows in (task.test, task.validation)]
 
     @cached_property
     def holdings(self) -> tuple[Holding, ...]:

@@ -1,0 +1,40 @@
+"""`--dry-run`: says what a run would do and cost. The data is prepared, and nothing is trained or saved."""
+
+from typing import Any
+
+from c2prompt_jax.engine import display
+from c2prompt_jax.engine.costs import estimate_costs
+from c2prompt_jax.engine.execution import choose_execution
+from c2prompt_jax.engine.experiment import prepare_experiment
+from c2prompt_jax.engine.machine import plain_failures
+from c2prompt_jax.messages import audience, say
+from c2prompt_jax.settings import Settings
+
+
+def dry_run(settings: Settings) -> None:
+    with audience(), plain_failures():
+        experiment = prepare_experiment(settings)
+        execution = choose_execution(experiment.workload(experiment.data.plan), settings.runtime)
+        display.show_plan(experiment, execution)
+        costs = estimate_costs(experiment, execution)
+
+        batches = f"{execution.batch_size} images in micro-batches of {execution.micro_batch}"
+        say(f"Steps: {', '.join(f'{count:,} of {purpose}' for purpose, count in costs.steps.items())}; {batches}")
+        parts = ", ".join(f"{purpose} {flops / 1e12:,.3f}" for purpose, flops in costs.flops.most_common() if flops)
+        say(f"Compute: {costs.flops.total() / 1e12:,.3f} TFLOP ({parts})")
+        say(f"Traffic: {_size(costs.journal.bytes_up)} up, {_size(costs.journal.bytes_down)} down")
+        cache = _size(experiment.data.store.cached_bytes)
+        say(f"Disk: {_size(2 * costs.state_bytes)} for two checkpoints, {cache} of decoded images in the cache")
+        say(f"Kept on each device: {', '.join(execution.kept) or 'nothing'} ({_size(execution.kept_bytes)})")
+        for purpose, program in costs.programs.items():
+            say(f"Memory for {purpose}, with the weights and what is kept: {_size(peak_bytes(program))}")
+
+
+def peak_bytes(program: Any) -> int:
+    """By the compiler's analysis of a traced program."""
+    memory = program.lower().compile().memory_analysis()
+    return int(memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes)
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
