@@ -34,6 +34,8 @@ def paper_sized():
 def plan_for(experiment, augment="crop", **runtime):
     settings = replace(experiment.settings, train=replace(experiment.settings.train, augment=augment))
     experiment = replace(experiment, settings=settings)
+    if augment != "crop":
+        experiment = replace(experiment, data=replace(experiment.data, training_form=experiment.data.centre))
     return experiment, choose_execution(experiment.workload(experiment.data.plan), RuntimeSettings(**runtime), "tpu")
 
 
@@ -59,7 +61,7 @@ def test_the_step_lowers_for_tpu_and_cuda_with_the_weights_as_arguments(paper_si
 
 
 def test_less_memory_gives_smaller_pieces_of_the_same_batch(paper_sized):
-    large, small, scant = (plan_for(paper_sized, memory_gb=size, precision="bfloat16")[1] for size in (141, 16, 0.4))
+    large, small, scant = (plan_for(paper_sized, memory_gb=size, precision="bfloat16")[1] for size in (141, 16, 0.3))
     assert (large.lanes, large.micro_batch, large.remat) == (5, 64, False)
     assert (small.lanes, small.remat) == (1, False)
     assert (scant.micro_batch, scant.remat) == (1, True)

@@ -17,7 +17,7 @@ SETTINGS = {
     "scenario.clients": 5,
     "scenario.phases": 2,
     "train.optimizer": "sgd",
-    "train.learning_rate": 0.05,
+    "train.learning_rate": 0.01,
     "train.augment": "flip",
     "train.epochs": 3,
     "method.lcdc": False,

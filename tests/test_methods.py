@@ -6,6 +6,8 @@ import pytest
 
 import c2prompt_jax as c2
 from c2prompt_jax.engine.clients import Journal, VmappedClients
+from c2prompt_jax.engine.experiment import build_method
+from c2prompt_jax.engine.simulation import Simulation
 from tests.toys import assert_agree, assert_identical, play, simulate, toy_config
 
 
@@ -116,3 +118,19 @@ def test_the_released_variant_follows_its_schedules():
         (3, 3),
     ]
     assert not journal.diagnostics
+
+
+def test_a_task_may_have_several_clients():
+    experiment = simulate(toy_config("powder")).experiment
+    task = experiment.data.plan.tasks[0]
+    shared = replace(task, train={0: task.all_train[:9], 2: task.all_train[9:]}, last_phase=0)
+    data = replace(experiment.data, plan=replace(experiment.data.plan, tasks=(shared,), phases=1))
+    method = build_method(experiment.settings, data.timeline, experiment.weights.backbone.architecture)
+    simulation, now = Simulation(replace(experiment, data=data, method=method)), data.timeline.round(0)
+    clients = VmappedClients(simulation.shelf, simulation.federation, now, Journal())
+    state = method.start_phase(method.init(), now, clients)
+    uploads = method.train(state, now, clients)
+    state = method.commit(state, now, uploads)
+    assert now.class_counts.tolist() == [[7, 2, 0, 0], [0, 0, 0, 0], [0, 5, 7, 7]]
+    assert_agree(state.heads["weight"][0], np.einsum("ky,kyd->yd", now.class_counts / 7, uploads.heads["weight"]))
+    assert_identical(state.pool["P"], uploads.prompts["P"][[0, 2]])

@@ -61,3 +61,10 @@ def test_a_class_without_training_images_is_reported():
     with audience(quiet=True) as listening:
         check_plan(plan, catalogue)
     assert "No training image for class 1 in task 0" in listening.notes[0]
+
+
+def test_a_capped_test_set_draws_on_every_domain():
+    labels, domains = np.tile([0, 1], 200), np.repeat(["clipart", "sketch"], 200)
+    catalogue = Catalogue(("a", "b"), labels, np.tile([0, 0, 1, 1], 100), domains=domains)
+    settings = overlapping.Settings(clients=1, phases=1, classes_per_task=2, max_test_per_class=10)
+    assert set(domains[overlapping.plan(settings, catalogue, 0).tasks[0].test]) == {"clipart", "sketch"}

@@ -63,6 +63,8 @@ def test_the_same_pixels_give_the_same_run(clean, tmp_path):
     in_memory = c2.Arrays(np.stack(list(PICTURES.values())), [name for name, _ in PICTURES])
     assert (messy.fingerprint, messy.catalogue.class_names, notes) == (clean.fingerprint, CLASSES, "")
     assert prepared(arrays=in_memory)[0].fingerprint == clean.fingerprint
+    as_palettes = [Image.fromarray(image).quantize(256) for image in PICTURES.values()]
+    assert prepared(arrays=c2.Arrays(as_palettes, in_memory.labels))[0].fingerprint == clean.fingerprint
     loaded = [data.store.load(data.plan.tasks[0].test, data.centre, (12, 12)) for data in (clean, messy)]
     assert (loaded[0] == loaded[1]).all()
 
@@ -94,6 +96,25 @@ def test_classes_match_across_splits_by_name(tmp_path):
     assert "read me.txt" in notes
 
 
+@pytest.mark.parametrize(
+    "folders", [("seg_train/seg_train", "seg_test/seg_test"), ("all/Training Set", "all/Test Set")]
+)
+def test_split_folders_under_longer_names(tmp_path, folders):
+    files = {f"{folders[index >= 8]}/{name}/{index}.png": encoded(image) for (name, index), image in PICTURES.items()}
+    catalogue = prepared(write_files(tmp_path, files))[0].catalogue
+    assert (catalogue.class_names, np.bincount(catalogue.splits).tolist()) == (CLASSES, [32, 8])
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    files = {name.replace("shoe", "train").replace("coat", "test tube"): content for name, content in CLEAN.items()}
+    assert prepared(write_files(tmp_path, files))[0].catalogue.class_names[2:] == ("test tube", "train")
+
+
+def test_classes_one_level_down_are_pointed_out(tmp_path):
+    files = {f"{'photo' if '1' in name else 'sketch'}/{name}": content for name, content in CLEAN.items()}
+    assert "If you meant the folders inside them (bag," in prepared(write_files(tmp_path, files))[1]
+
+
 def test_every_unreadable_image_is_named_at_once(tmp_path):
     jpeg, header = (
         encoded(picture(0, 0).repeat(9, 0), "JPEG"),
@@ -114,7 +135,11 @@ def test_every_unreadable_image_is_named_at_once(tmp_path):
 
 @pytest.mark.parametrize(
     ("files", "message"),
-    [({"a.png": CLEAN["bag/0.png"]}, "no images in folders"), ({"bag/0.png": CLEAN["bag/0.png"]}, "only one class")],
+    [
+        ({"a.png": CLEAN["bag/0.png"]}, "no images in folders"),
+        (dict.fromkeys(["train/a.png", "test/b.png"], CLEAN["bag/0.png"]), "named by class"),
+        ({"bag/0.png": CLEAN["bag/0.png"]}, "only one class"),
+    ],
 )
 def test_a_folder_without_classes_is_explained(tmp_path, files, message):
     with pytest.raises(c2.C2PromptError, match=message):

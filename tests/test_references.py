@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 
@@ -16,7 +17,7 @@ SGD = {"train__optimizer": "sgd", "train__learning_rate": 0.05}
 def test_a_reference_is_the_task_run_alone(tmp_path):
     together = simulate(toy_config(**SGD))
     checkpoints = Checkpoints(tmp_path)
-    accuracy = references.train_references(together, checkpoints)
+    accuracy = references.train_references(together, references.reference_servers(together), checkpoints)
 
     # Draws depend on the client, and of the references only the first has the number that it would have alone.
     experiment, task = together.experiment, together.experiment.data.plan.tasks[0]
@@ -69,3 +70,13 @@ def test_validation_images_are_scored_and_never_trained_on():
         np.mean(report["validation"]["accuracy"][-1])
     )
     assert report["validation"]["accuracy"] != report["accuracy"]
+
+
+def test_an_aggregator_that_needs_every_client_is_refused_before_training():
+    def three_clients(uploads):
+        return c2.aggregation.mix(
+            np.eye(3)[::-1], jax.tree.map(lambda leaf: leaf.reshape(3, *leaf.shape[1:]), uploads.prompts)
+        )
+
+    with pytest.raises(c2.C2PromptError, match="runs the aggregator on each task alone"):
+        c2.run(toy_config(evaluation__references=True), aggregator=three_clients)

@@ -49,11 +49,11 @@ assert len({{prepared({str(written)!r} + "/" + kind, "tfds:garments")[0].fingerp
     subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
 
 
-@pytest.mark.parametrize("name", ["cifar100", "imagenet_r"])
+@pytest.mark.parametrize("name", ["cifar100", "imagenet_r", "imagenet_r:0.2.0"])
 def test_a_benchmark_is_the_same_through_tfds(written, name):
     assert (
         prepared(written / "benchmarks", f"tfds:{name}")[0].fingerprint
-        == prepared(written / "source", name)[0].fingerprint
+        == prepared(written / "source", name.partition(":")[0])[0].fingerprint
     )
 
 

@@ -15,7 +15,6 @@ import pytest
 import c2prompt_jax as c2
 from c2prompt_jax.engine import simulation
 from c2prompt_jax.engine.checkpoints import Checkpoints
-from c2prompt_jax.engine.fingerprints import describe_rule
 from tests.toys import ROOT, launch, simulate, toy_config, toy_flags
 
 
@@ -178,36 +177,6 @@ def test_stored_values_win_over_changed_defaults(copy):
         c2.run(toy_config(method__tau=0.2), copy)
 
 
-def test_a_rules_fingerprint_follows_its_source_and_settings():
-    def scaled(factor):
-        return lambda uploads: factor * uploads
-
-    class Scaled:
-        def __init__(self, factor):
-            self.factor = factor
-
-        def __call__(self, uploads):
-            return self.factor * uploads
-
-    def rules():
-        makers = (
-            scaled,
-            Scaled,
-            lambda factor: partial(np.multiply, factor),
-            lambda factor: jax.jit(scaled(np.full(2, factor))),
-        )
-        return [
-            *(make(factor) for make in makers for factor in (1, 2)),
-            lambda u: u + 1,
-            lambda u: u + 2,
-            lambda u: u - 2,
-        ]
-
-    fingerprints = [describe_rule(rule)["fingerprint"] for rule in rules()]
-    assert len(set(fingerprints)) == len(fingerprints)
-    assert [describe_rule(rule)["fingerprint"] for rule in rules()] == fingerprints
-
-
 def test_a_non_finite_state_leaves_the_last_finite_checkpoint(tmp_path):
     def fails_later(uploads):
         return jax.tree.map(lambda leaf: leaf / (uploads.round < 2), uploads.prompts)
@@ -228,7 +197,11 @@ def test_a_non_finite_logit_is_named():
 
 def test_a_folder_with_other_results_is_left_alone(tmp_path):
     (tmp_path / "results.json").write_text("mine")
-    for workdir, message in (tmp_path, "not ours"), (tmp_path / "results.json", "not a writable folder"):
+    for workdir, message in (
+        (tmp_path, "not ours"),
+        (tmp_path / "results.json", "not a writable folder"),
+        ("gs://bucket/run", "is a URL"),
+    ):
         with pytest.raises(c2.C2PromptError, match=message):
             c2.run(toy_config(), workdir)
     assert (tmp_path / "results.json").read_text() == "mine"

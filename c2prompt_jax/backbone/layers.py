@@ -1,5 +1,6 @@
 """The vision transformer's layers. Products run in `dtype`; norms, softmax and the residual stream stay in float32."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -50,12 +51,31 @@ class Block(nn.Module):
         tokens = tokens[:, rows] + dense(width, name="output")(attend(queries, keys, values, self.heads))
 
         expanded = dense(self.mlp_width, name="expand")(LayerNorm(self.epsilon, name="mlp_norm")(tokens))
-        return tokens + dense(width, name="contract")(nn.gelu(expanded, approximate=False))
+        return tokens + dense(width, name="contract")(gelu(expanded))
 
 
 def attend(queries: Array, keys: Array, values: Array, heads: int) -> Array:
     """Multi-head attention of queries [B, Q, D] over keys and values [B, S, D]."""
-    q, k, v = (array.reshape(*array.shape[:2], heads, -1) for array in (queries, keys, values))
-    scores = jnp.einsum("bqhd,bshd->bhqs", q * q.shape[-1] ** -0.5, k).astype(jnp.float32)
-    weights = jax.nn.softmax(scores).astype(v.dtype)
-    return jnp.einsum("bhqs,bshd->bqhd", weights, v).reshape(queries.shape)
+    q, k, v = (array.reshape(*array.shape[:2], heads, -1).swapaxes(1, 2) for array in (queries, keys, values))
+    scores = jnp.einsum("bhqd,bhsd->bhqs", q * q.shape[-1] ** -0.5, k).astype(jnp.float32)
+    # Dividing after the product touches far fewer numbers than a softmax before it.
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    attended = jnp.einsum("bhqs,bhsd->bhqd", weights.astype(v.dtype), v) / weights.sum(-1, keepdims=True)
+    return attended.swapaxes(1, 2).reshape(queries.shape)
+
+
+@jax.custom_jvp
+def gelu(inputs: Array) -> Array:
+    """The exact GELU. JAX's own goes through erfc, and keeps several arrays for its derivative."""
+    return inputs * _normal_cdf(inputs)
+
+
+@gelu.defjvp
+def _gelu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (inputs,), (tangent,) = primals, tangents
+    slope = _normal_cdf(inputs) + inputs * jnp.exp(-0.5 * inputs * inputs) * (2 * math.pi) ** -0.5
+    return gelu(inputs), slope * tangent
+
+
+def _normal_cdf(inputs: Array) -> Array:
+    return (0.5 + 0.5 * jax.lax.erf(inputs.astype(jnp.float32) * 0.5**0.5)).astype(inputs.dtype)

@@ -6,6 +6,7 @@ other commands:
 
 import hashlib
 import json
+import os
 from pathlib import Path
 
 import c2prompt_jax as c2
@@ -38,5 +39,8 @@ def default_workdir(chosen: Chosen) -> Path:
     """The same settings find the same folder again, and other settings get their own."""
     changed = changed_fields(chosen.settings)
     changed.pop("evaluation.references", None)
+    for field in ("data.path", "backbone.name"):
+        if field in changed and (path := Path(changed[field]).expanduser()).exists():
+            changed[field] = os.path.relpath(path)
     digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()
     return Path("runs") / f"{chosen.name}-{chosen.settings.method.name}-{digest[:8]}"

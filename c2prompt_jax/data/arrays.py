@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from PIL import Image
 
 from c2prompt_jax.catalogue import Catalogue, Split
 from c2prompt_jax.data.dataset import Dataset
+from c2prompt_jax.data.decoding import to_rgb
 from c2prompt_jax.data.folders import classes_of, settle_splits
 from c2prompt_jax.errors import C2PromptError
 
@@ -34,10 +36,10 @@ class Arrays:
 
 
 def as_image_list(images: Any, what: str) -> list[np.ndarray]:
-    listed = [np.asarray(image) for image in images]
+    listed = [np.asarray(to_rgb(image) if isinstance(image, Image.Image) else image) for image in images]
     for image in listed:
         has_channels = image.ndim == 3 and image.shape[2] in (1, 3, 4)
-        is_one_row = isinstance(images, np.ndarray) and image.ndim == 2 and image.shape[1] == 3
+        is_one_row = hasattr(images, "shape") and image.ndim == 2 and image.shape[1] == 3
         if image.dtype != np.uint8 or not (has_channels or image.ndim == 2) or is_one_row or not image.size:
             raise C2PromptError(
                 f"{what} must be uint8 images, [N, H, W, 3] or grey [N, H, W], but one of them is {image.dtype} "

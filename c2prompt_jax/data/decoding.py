@@ -41,14 +41,14 @@ def decode(content: bytes) -> Image.Image:
     except Image.DecompressionBombError:
         raise ValueError(f"it has more than the limit of {MAX_PIXELS // 10**6} megapixels") from None
     ImageOps.exif_transpose(image, in_place=True)
-    return _to_rgb(image)
+    return to_rgb(image)
 
 
 def from_array(pixels: np.ndarray) -> Image.Image:
-    return _to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
+    return to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers of unknown range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white instead of scaling it.

@@ -1,6 +1,7 @@
 """A user's images, sorted into folders by class, and perhaps by split above that."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Container, Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -18,6 +19,8 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), Split.TEST),
     **dict.fromkeys(("val", "valid", "validation", "dev"), Split.VALIDATION),
 }
+
+Folders = dict[str, tuple[str, ...]]  # The folders above each image.
 
 
 def is_image(name: str) -> bool:
@@ -55,32 +58,61 @@ def settle_splits(splits: Sequence[Split], source: object) -> np.ndarray:
 
 def read(path: Path, cache: Path) -> Dataset:
     files = open_files(path, cache)
-    folders = _image_folders(files, path)
-    placed = {name: parts for name, parts in folders.items() if parts[1:] and canonical(parts[0]) in SPLIT_NAMES}
-    splits = [SPLIT_NAMES[canonical(parts[0])] for parts in placed.values()]
-    classes = [parts[1] for parts in placed.values()]
-    if Split.TRAIN not in splits:  # Which leaves room for a class that is called "train".
-        placed, splits, classes = folders, [Split.UNDECIDED] * len(folders), [parts[0] for parts in folders.values()]
-    _report_skipped(files, placed)
-    class_names, labels = classes_of(classes, path)
-    return Dataset(
-        Catalogue(class_names, labels, settle_splits(splits, path)), as_images(files, list(placed)), own=True
-    )
-
-
-def _image_folders(files: Files, path: Path) -> dict[str, tuple[str, ...]]:
-    """The folders above each image, less those that only wrap the whole dataset."""
-    folders = {name: PurePosixPath(name).parts[:-1] for name in files if is_image(name) and "/" in name}
-    if not folders:
+    folders = _unwrapped({name: PurePosixPath(name).parts[:-1] for name in files if is_image(name) and "/" in name})
+    placed = _by_split(folders) or {name: (Split.UNDECIDED, parts) for name, parts in folders.items()}
+    placed = {name: (split, parts) for name, (split, parts) in placed.items() if parts}
+    if not placed:
         raise C2PromptError(
-            f"{path} has no images in folders. data.path needs <class>/<image>, or train/<class>/<image> with test/ "
-            f"or val/, or a CSV of path and label. Images end in {', '.join(EXTENSIONS)}."
+            f"{path} has no images in folders named by class. data.path needs <class>/<image>, or "
+            f"train/<class>/<image> with test/ or val/, or a CSV of path and label. "
+            f"Images end in {', '.join(EXTENSIONS)}."
         )
+    _report_skipped(files, placed)
+    _check_depth([parts for _, parts in placed.values()], path)
+    class_names, labels = classes_of([parts[0] for _, parts in placed.values()], path)
+    splits = settle_splits([split for split, _ in placed.values()], path)
+    return Dataset(Catalogue(class_names, labels, splits), as_images(files, list(placed)), own=True)
+
+
+def _unwrapped(folders: Folders) -> Folders:
+    """Without the folders that only wrap everything else."""
     while len({parts[0] for parts in folders.values()}) == 1 and any(parts[1:] for parts in folders.values()):
         folders = {name: parts[1:] for name, parts in folders.items() if parts[1:]}
     return folders
 
 
-def _report_skipped(files: Files, used: dict[str, tuple[str, ...]]) -> None:
+def _by_split(folders: Folders) -> dict[str, tuple[Split, tuple[str, ...]]]:
+    """Each image's split and the folders below that, or nothing if the top folders are classes. One may be "train"."""
+    tops = {parts[0] for parts in folders.values()}
+    split_of = {top: split for top in tops if (split := _split_named(top)) is not None}
+    has_classes = any(split_of.get(parts[0]) == Split.TRAIN and parts[1:] for parts in folders.values())
+    if Split.TRAIN not in split_of.values() or not (has_classes or len(split_of) == len(tops)):
+        return {}
+    return {
+        name: (split_of[parts[0]], parts[2:] if parts[2:] and canonical(parts[1]) == canonical(parts[0]) else parts[1:])
+        for name, parts in folders.items()
+        if parts[0] in split_of
+    }
+
+
+def _split_named(folder: str) -> Split | None:
+    """Of a folder such as `train`, `seg_train` or `Test Set`."""
+    return next(
+        (SPLIT_NAMES[word] for word in re.findall(r"[^\W\d_]+", canonical(folder)) if word in SPLIT_NAMES), None
+    )
+
+
+def _check_depth(folders: list[tuple[str, ...]], path: Path) -> None:
+    """Top folders that have the same folders inside them are probably domains or sites."""
+    distinct = set(folders)
+    inner = {parts[1] for parts in distinct if parts[1:]}
+    if all(parts[1:] for parts in distinct) and len(inner) < len({parts[:2] for parts in distinct}):
+        note(
+            f"The classes are the top folders of {path}: {some(sorted({parts[0] for parts in distinct}))}. "
+            f"If you meant the folders inside them ({some(sorted(inner))}), give one top folder as data.path."
+        )
+
+
+def _report_skipped(files: Files, used: Container[str]) -> None:
     if skipped := [name for name in files if name not in used]:
         note(f"Skipped {len(skipped)} files that are not images in a class folder: {some(skipped)}.")

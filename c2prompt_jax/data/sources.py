@@ -21,7 +21,7 @@ _KNOWN = {"cifar100": cifar, "domainnet": domainnet, "fashion_mnist_small": fash
 
 def check(settings: DataSettings) -> int | None:
     """Refuses an unknown name or a missing path at once. Returns the number of classes, if the name tells it."""
-    name = settings.name.removeprefix(tfds.PREFIX)
+    name = tfds.plain_name(settings.name) if settings.name.startswith(tfds.PREFIX) else settings.name
     if settings.name.startswith(tfds.PREFIX):
         return _KNOWN[name].CLASS_COUNT if name in _KNOWN else None
     if name not in (*_KNOWN, "folder"):

@@ -32,18 +32,23 @@ class _Record(NamedTuple):
     read: Callable[[], bytes]
 
 
+def plain_name(name: str) -> str:
+    """Without our prefix and any version."""
+    return name.removeprefix(PREFIX).partition(":")[0]
+
+
 def read(settings: DataSettings, runtime: RuntimeSettings) -> Dataset:
     name = settings.name.removeprefix(PREFIX)
     root = Path(settings.path or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser().absolute()
-    if name == "domainnet":
+    if plain_name(name) == "domainnet":
         domains = domainnet.chosen_domains(settings)
-        folders = _prepared([f"domainnet/{domain}" for domain in domains], root, runtime)
+        folders = _prepared([name.replace("domainnet", f"domainnet/{domain}") for domain in domains], root, runtime)
         scanned = [_scan(folder) for folder in folders]
         dataset = _as_dataset(scanned[0][0], [record for _, records in scanned for record in records], name)
         row_domains = np.repeat(domains, [len(records) for _, records in scanned])
         return replace(dataset, catalogue=replace(dataset.catalogue, domains=row_domains))
     class_names, records = _scan(_prepared([name], root, runtime)[0])
-    if name == "imagenet_r":
+    if plain_name(name) == "imagenet_r":
         return imagenet_r.assemble(
             {record.name: record.read for record in records}, imagenet_r.locate_lists(root, runtime), root
         )
@@ -71,7 +76,7 @@ def _prepared(names: list[str], root: Path, runtime: RuntimeSettings) -> list[Pa
 def _find(name: str, root: Path) -> Path | None:
     """The newest prepared version of `name`, which may be `NAME`, `NAME/CONFIG` or either with `:VERSION`."""
     if (root / "dataset_info.json").exists():
-        return root
+        raise C2PromptError("data.path is one version of a dataset. Give TFDS's data folder, which holds the datasets.")
     folder, _, version = name.partition(":")
     version = version or "*.*.*"
     found = [*(root / folder).glob(f"{version}/dataset_info.json")] or [

@@ -70,7 +70,7 @@ class Tracer:
         if key not in self._counted:
             with jax.default_device(jax.local_devices(backend="cpu")[0]):
                 lowered = jax.jit(work).lower(self._unrolled, *shapes_of(arguments))
-                self._counted[key] = round(lowered.cost_analysis()["flops"])
+                self._counted[key] = round((lowered.cost_analysis() or {}).get("flops", 0))
         return self._counted[key]
 
     def tables(self, *leading: int, with_tokens: bool = False) -> steps.Tables:
@@ -99,7 +99,7 @@ class Tracer:
         tokens: Any = Shape((1, self.experiment.method.label_token_count, shape.width), np.float32)
         images = {name: table for name, table in self.tables(1).items() if name == "images"}
         own = Client(self.federation.class_mask[0], label_tokens=tokens), self.feed(1)
-        fills = {"query": steps.plain_views, "hidden with tokens": steps.views_with_tokens}
+        fills: dict[str, Any] = {"query": steps.plain_views, "hidden with tokens": steps.views_with_tokens}
         return sum(self.flops(name, work, images, None, own) for name, work in fills.items() if name in kept)
 
     def test_flops(self, predictor: PyTree) -> tuple[int, int]:
@@ -176,8 +176,8 @@ class _CountingClients(RehearsedClients):
     ) -> Trained:
         tracer, run, images = self._tracer, self._tracer.execution, self._images(who)
         tokens, probability = label_tokens or (None, 0.0)
-        client = take(Client(self._federation.class_mask, own, params, tokens), 0)
-        tables, targets = tracer.tables(1, with_tokens=tokens is not None), {}
+        client = Client(*take((self._federation.class_mask, own, params, tokens), 0))
+        tables, targets = tracer.tables(1, with_tokens=tokens is not None), dict[str, Any]()
         if run.keeps_targets(recipe.epochs, with_tokens=tokens is not None):
             arguments = tables, objective, (client, tracer.feed(1))
             self._costs.flops[purpose] += (

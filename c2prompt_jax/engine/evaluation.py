@@ -66,6 +66,10 @@ class Evaluator:
                 so_far.append(best if task is None else timeline.task_classes[task, best])
         return [join(parts) for parts in guesses]
 
+    def release(self) -> None:
+        """Gives up the memory of the kept first-block inputs, for good."""
+        self._hidden, self._hidden_bytes = {}, 0
+
     def accuracy(self, rows: np.ndarray, guesses: np.ndarray) -> float | None:
         return _percent(guesses == self._data.catalogue.labels[rows])
 

@@ -1,7 +1,6 @@
 """Chooses how a run executes, from its size and its devices' memory. `runtime.*` overrides each choice."""
 
 import math
-import os
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import jax
 
 from c2prompt_jax.backbone.vit import Architecture
 from c2prompt_jax.engine.devices import Devices, chunks_of
+from c2prompt_jax.engine.machine import device_memory
 from c2prompt_jax.errors import C2PromptError
 from c2prompt_jax.scenarios.plan import Plan
 from c2prompt_jax.settings import RuntimeSettings, TrainSettings
@@ -17,7 +17,7 @@ from c2prompt_jax.settings import RuntimeSettings, TrainSettings
 _PROMPT_TOKENS = 32  # An allowance for what a method adds to the sequence.
 _KEPT_SHARE, _WORKING_SHARE = 0.35, 0.45  # Of a device's memory, less the weights.
 _MOST_LANES, _MOST_STEPS, _MOST_TEST_IMAGES = 64, 16, 256
-_CPU_ACTIVATIONS = 2**20  # Tokens times width in one pass. Past this a CPU gains nothing, and leaves its caches.
+_CPU_ACTIVATIONS = 2**21  # Tokens times width in one pass. Past this a CPU gains nothing, and leaves its caches.
 _CPU_SEGMENT_FLOPS, _SEGMENT_BYTES = 5e11, 2**28  # Per call, so that progress shows and Ctrl-C is heard.
 _VIEWS = {"none": 1, "flip": 2, "crop": 0}
 _UNROLL_FLOPS = {"cpu": 4e13}  # From where faster steps repay slower compilation.
@@ -75,7 +75,7 @@ def choose_execution(work: Workload, runtime: RuntimeSettings, platform: str | N
     device, columns = jax.local_devices()[0], devices.mesh.size // devices.rows
     platform, precision = platform or device.platform, choose_precision(runtime, device)
     item_bytes = 2 if precision == "bfloat16" else 4
-    free = max(0.0, _memory(runtime, device) - shape.parameters * item_bytes)
+    free = max(0.0, device_memory(runtime) - shape.parameters * item_bytes)
 
     tokens = shape.tokens + _PROMPT_TOKENS
     block_bytes = tokens * (
@@ -172,13 +172,6 @@ def _choose_devices(work: Workload, runtime: RuntimeSettings) -> Devices:
 
     by_process = sorted(available[:count], key=lambda device: device.process_index)
     return Devices.of(by_process, runtime.client_shards or max(options, key=busy_share))
-
-
-def _memory(runtime: RuntimeSettings, device: jax.Device) -> float:
-    if runtime.memory_gb:
-        return runtime.memory_gb * 1e9
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return float((device.memory_stats() or {}).get("bytes_limit", host / 2 / jax.local_device_count()))
 
 
 def _choose_kept(work: Workload, capacity: int, budget: float) -> tuple[dict[str, tuple[int, ...]], float]:

@@ -1,19 +1,26 @@
 """Tells whether a user's function is still the one that a work directory was started with."""
 
 import dataclasses
+import dis
 import hashlib
 import inspect
 import json
 import sysconfig
 import textwrap
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from enum import Enum
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from pathlib import PurePath
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
+from ml_collections import ConfigDict
+
+_PLAIN = (bool, int, float, complex, str, bytes, range, slice, Enum, PurePath, np.dtype)
 
 
 def describe_rule(rule: Callable[..., Any] | None) -> dict[str, str] | None:
@@ -26,16 +33,20 @@ def describe_rule(rule: Callable[..., Any] | None) -> dict[str, str] | None:
 
 
 def _describe(value: Any, above: tuple[int, ...]) -> Any:
-    if value is None or isinstance(value, bool | int | float | complex | str | bytes):
+    if value is None or isinstance(value, _PLAIN):
         return repr(value)
     if id(value) in above:
         return "cycle"
     describe = partial(_describe, above=(*above, id(value)))
-    if isinstance(value, np.ndarray | np.generic | jax.Array) and not isinstance(value, jax.core.Tracer):
-        return [np.shape(value), hashlib.sha256(np.asarray(value).tobytes()).hexdigest()]
-    if isinstance(value, Mapping) or (hasattr(value, "to_dict") and not isinstance(value, type)):
-        return sorted([repr(key), describe(item)] for key, item in dict(value).items())
-    if isinstance(value, list | tuple):
+    if isinstance(value, jax.core.Tracer):
+        return "tracer"
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        array = jax.random.key_data(value) if is_key and isinstance(value, jax.Array) else value
+        return [np.shape(array), hashlib.sha256(np.asarray(array).tobytes()).hexdigest()]
+    if isinstance(value, Mapping | ConfigDict):
+        return sorted([repr(key), describe(item)] for key, item in value.items())
+    if type(value) in (list, tuple):
         return [describe(item) for item in value]
     if isinstance(value, set | frozenset):
         return sorted(json.dumps(describe(item)) for item in value)
@@ -47,16 +58,25 @@ def _describe(value: Any, above: tuple[int, ...]) -> Any:
         return _describe_function(value, describe)
     if inspect.ismodule(value):
         return value.__name__
-    if hasattr(value, "__wrapped__"):
-        return describe(value.__wrapped__)
+    return describe(value.__wrapped__) if hasattr(value, "__wrapped__") else _describe_object(value, describe)
+
+
+def _describe_object(value: Any, describe: Callable[[Any], Any]) -> Any:
+    """A class by the user's members of it, and an instance by those and its settings."""
     kind = value if isinstance(value, type) else type(value)
-    functions = {name: item for name, item in inspect.getmembers(kind, inspect.isfunction) if _is_users(item)}
-    has_settings = value is not kind and (functions or dataclasses.is_dataclass(value) or "Namespace" in kind.__name__)
-    return [
-        kind.__qualname__,
-        describe(functions),
-        describe(getattr(value, "__dict__", None)) if has_settings else None,
-    ]
+    members: dict[str, Any] = {
+        name: item for name, item in inspect.getmembers(kind, inspect.isfunction) if _is_users(item)
+    }
+    if not (members or dataclasses.is_dataclass(kind) or issubclass(kind, tuple | Namespace | SimpleNamespace)):
+        return [kind.__qualname__, getattr(value, "__name__", None)]
+    members |= {name: item for name, item in inspect.getmembers(kind) if name[0] != "_" and isinstance(item, _PLAIN)}
+    if value is not kind:
+        names = [
+            *getattr(value, "__dict__", ()),
+            *(slot for base in kind.__mro__ for slot in vars(base).get("__slots__", ())),
+        ]
+        members |= {name: getattr(value, name, None) for name in [*names, *getattr(kind, "_fields", ())]}
+    return [kind.__qualname__, describe(members)]
 
 
 def _describe_function(function: FunctionType, describe: Callable[[Any], Any]) -> Any:
@@ -66,7 +86,9 @@ def _describe_function(function: FunctionType, describe: Callable[[Any], Any]) -
             captured.append(cell.cell_contents)
     if not _is_users(function):
         return [function.__qualname__, describe(captured)]
-    used = {name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__}
+    used = {
+        name: function.__globals__[name] for name in _global_names(function.__code__) if name in function.__globals__
+    }
     for module in [item for item in used.values() if inspect.ismodule(item)]:
         if not _is_installed(getattr(module, "__file__", None)):
             used |= {
@@ -103,9 +125,17 @@ def _names(code: CodeType) -> list[str]:
     return sorted({name for inner in _codes(code) for name in inner.co_names})
 
 
+def _global_names(code: CodeType) -> list[str]:
+    """Without attributes, which may be spelled like unrelated globals."""
+    instructions = [instruction for inner in _codes(code) for instruction in dis.get_instructions(inner)]
+    return sorted({instruction.argval for instruction in instructions if instruction.opname == "LOAD_GLOBAL"})
+
+
 def _is_users(function: FunctionType) -> bool:
     """Libraries, this one included, may be upgraded without making a new experiment."""
-    generated = function.__code__.co_filename == "<string>" and function.__name__.startswith("__")
+    generated = (
+        function.__code__.co_filename == "<string>" and function.__name__ != "__call__" and "__" in function.__name__
+    )
     ours = str(function.__module__).startswith("c2prompt_jax.")
     return not (generated or ours or _is_installed(function.__code__.co_filename))
 

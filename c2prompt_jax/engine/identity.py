@@ -33,6 +33,15 @@ def defining_fields(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in config.experiment_fields(values).items() if name not in _FREE_FIELDS}
 
 
+def identity_of(manifest: Mapping[str, Any]) -> list[Any]:
+    return [
+        defining_fields(manifest["config"]),
+        manifest["data"],
+        manifest["weights"]["fingerprint"],
+        manifest["aggregator"],
+    ]
+
+
 def with_stored_defaults(settings: Settings, manifest: Mapping[str, Any]) -> Settings:
     """A field that was left at its default then and now keeps its stored value, though the default has changed."""
     current, stored = defining_fields(settings.to_dict()), defining_fields(manifest["config"])

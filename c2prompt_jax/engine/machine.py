@@ -1,11 +1,16 @@
 """The machines that a run is on: joining them, their cache of compiled programs, and the ways in which they fail."""
 
 import errno
+import os
 import re
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
 from c2prompt_jax.errors import C2PromptError, first_line
@@ -33,6 +38,33 @@ def join_hosts(runtime: RuntimeSettings) -> None:
         )
     except (RuntimeError, ValueError) as error:
         raise C2PromptError(f"Could not join the other hosts: {first_line(error)}") from error
+
+
+def require_agreement(what: str, value: object) -> None:
+    """Hosts that differ would wait for each other for ever."""
+    if jax.process_count() > 1:
+        checksums = multihost_utils.process_allgather(np.uint32(zlib.crc32(repr(value).encode())))
+        if len(set(checksums.tolist())) > 1:
+            raise C2PromptError(f"The hosts differ in {what}. Give them the same command, data and work directory.")
+
+
+def device_memory(runtime: RuntimeSettings) -> float:
+    """The bytes that each device can be planned with: the least of any host's."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    gigabytes = runtime.memory_gb or stats.get("bytes_limit", _host_memory() / 2 / jax.local_device_count()) / 1e9
+    if jax.process_count() > 1:
+        gigabytes = multihost_utils.process_allgather(np.float32(gigabytes)).min()
+    return float(gigabytes) * 1e9
+
+
+def _host_memory() -> int:
+    """Containers and cluster jobs get less than the machine has."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with suppress(OSError):
+        group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().strip().rpartition(":")[2])
+        files = [folder / "memory.max" for folder in (group, *group.parents)]
+        limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdecimal()]
+    return min(limits)
 
 
 def use_compilation_cache(runtime: RuntimeSettings) -> None:

@@ -17,21 +17,38 @@ from c2prompt_jax.engine.rounds import Server
 from c2prompt_jax.engine.shelf import Shelf
 from c2prompt_jax.engine.simulation import Simulation
 from c2prompt_jax.engine.timeline import Timeline
+from c2prompt_jax.errors import C2PromptError
 from c2prompt_jax.messages import progress, say
 from c2prompt_jax.scenarios.plan import Plan
 
 
-def train_references(simulation: Simulation, checkpoints: Checkpoints | None) -> dict[str, list[float | None]]:
+def reference_servers(simulation: Simulation) -> list[Server]:
+    """A federation for each task. A user's aggregator is tried on the first, since it sees fewer clients there."""
+    experiment, backbone = simulation.experiment, simulation.experiment.weights.backbone
+    timelines = [_alone(simulation.timeline, task) for task in range(len(simulation.timeline.tasks))]
+    servers = [
+        replace(
+            simulation.server, method=build_method(experiment.settings, alone, backbone.architecture), timeline=alone
+        )
+        for alone in timelines
+    ]
+    try:
+        servers[0].check_aggregator(backbone, timelines[0].federation(experiment.settings, backbone.architecture))
+    except C2PromptError as error:
+        raise C2PromptError(f"evaluation.references runs the aggregator on each task alone. {error}") from error
+    return servers
+
+
+def train_references(
+    simulation: Simulation, servers: list[Server], checkpoints: Checkpoints | None
+) -> dict[str, list[float | None]]:
     """Each task's test accuracy alone, after `one_round` and after `all_rounds`, as many as it had in the run."""
     experiment, data = simulation.experiment, simulation.experiment.data
     settings, architecture = experiment.settings, experiment.weights.backbone.architecture
-    servers = [
-        replace(simulation.server, method=build_method(settings, timeline, architecture), timeline=timeline)
-        for timeline in (_alone(data.timeline, task) for task in range(len(data.plan.tasks)))
-    ]
     plan = _side_by_side(data.plan)
     timeline = Timeline.of(plan, data.catalogue)
     simulation.shelf.clear()
+    simulation.evaluator.release()
     same_mesh = replace(settings.runtime, client_shards=simulation.execution.devices.rows)
     execution = choose_execution(experiment.workload(plan), same_mesh)
     shelf = Shelf(simulation.frozen, execution, plan, data.training_images, settings.train)

@@ -11,9 +11,12 @@ import numpy as np
 
 from c2prompt_jax.aggregation import Aggregator, Uploads
 from c2prompt_jax.arrays import PyTree, where_rows
+from c2prompt_jax.backbone.vit import Backbone
+from c2prompt_jax.engine.clients import Journal
+from c2prompt_jax.engine.rehearsal import RehearsedClients
 from c2prompt_jax.engine.timeline import Timeline
 from c2prompt_jax.errors import C2PromptError, first_line
-from c2prompt_jax.methods.interface import Clients, Method, Round
+from c2prompt_jax.methods.interface import Clients, Federation, Method, Round
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,12 @@ class Server:
         require_finite(state, "The server's state", number)
         return state, jax.tree.map(lambda value: np.asarray(value).tolist(), diagnostics)
 
-    def check_aggregator(self, uploads: Uploads) -> None:
-        """Traces a user's aggregator on the shapes of `uploads`, so that its mistakes show before training."""
+    def check_aggregator(self, backbone: Backbone, federation: Federation) -> None:
+        """Traces a user's aggregator on the shapes of the uploads, so that its mistakes show before training."""
+        if self.aggregator is None:
+            return
+        first = self.timeline.round(0)
+        uploads = self.method.train(self.method.init(), first, RehearsedClients(backbone, federation, first, Journal()))
         try:
             returned = jax.eval_shape(self._user_rule, uploads)
         except Exception as error:

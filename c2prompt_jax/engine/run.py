@@ -18,9 +18,9 @@ from c2prompt_jax.data.arrays import Arrays
 from c2prompt_jax.engine import display
 from c2prompt_jax.engine.clients import Journal
 from c2prompt_jax.engine.experiment import prepare_experiment
-from c2prompt_jax.engine.identity import manifest_of
-from c2prompt_jax.engine.machine import join_hosts, plain_failures, use_compilation_cache
-from c2prompt_jax.engine.references import train_references
+from c2prompt_jax.engine.identity import identity_of, manifest_of
+from c2prompt_jax.engine.machine import join_hosts, plain_failures, require_agreement, use_compilation_cache
+from c2prompt_jax.engine.references import reference_servers, train_references
 from c2prompt_jax.engine.results import History, Result, build_report
 from c2prompt_jax.engine.simulation import RunState, Simulation
 from c2prompt_jax.engine.workdir import Workdir
@@ -80,12 +80,15 @@ def _report(
     experiment = prepare_experiment(settings, data, stored["weights"]["revision"] if stored and same_name else None)
     manifest = manifest_of(experiment, aggregator)
     simulation = Simulation(experiment, aggregator)
+    alone = reference_servers(simulation) if settings.evaluation.references else None
+    require_agreement("their experiment", [identity_of(manifest), {**vars(simulation.execution), "devices": None}])
     if folder:
         folder.claim(settings, manifest)
-        finished = folder.results() if stored else None
-        if finished and (finished["references"] or not settings.evaluation.references):
-            say("This run has finished.")
-            return finished
+    finished = folder.results() if folder and stored else None
+    require_agreement("what their work directory holds", [finished is None, folder and folder.checkpoints.rounds()])
+    if finished and (finished["references"] or not alone):
+        say("This run has finished.")
+        return finished
 
     display.show_plan(experiment, simulation.execution)
     state, history = simulation.init(), History()
@@ -95,16 +98,19 @@ def _report(
     history.spent("preparation", time.monotonic() - started)
     _train(simulation, state, history, folder)
 
-    references = None
-    if settings.evaluation.references:
-        with _timed(history, "references"):
-            references = train_references(simulation, folder.reference_checkpoints if folder else None)
-    report: dict[str, Any] = json.loads(
-        json.dumps(build_report(simulation, history, references, manifest["aggregator"], notes))
-    )
-    if folder:
-        folder.write_results(report)
-    return report
+    def publish(references: dict[str, Any] | None) -> dict[str, Any]:
+        as_json = json.dumps(build_report(simulation, history, references, manifest["aggregator"], notes))
+        report: dict[str, Any] = json.loads(as_json)
+        if folder:
+            folder.write_results(report)
+        return report
+
+    report = publish(None)  # Already now, so that a failure among the references costs nothing else.
+    if not alone:
+        return report
+    with _timed(history, "references"):
+        references = train_references(simulation, alone, folder.reference_checkpoints if folder else None)
+    return publish(references)
 
 
 def _train(simulation: Simulation, state: RunState, history: History, folder: Workdir | None) -> None:

@@ -12,7 +12,6 @@ from c2prompt_jax.engine.clients import Journal, VmappedClients
 from c2prompt_jax.engine.evaluation import Evaluator, Score
 from c2prompt_jax.engine.execution import choose_execution
 from c2prompt_jax.engine.experiment import Experiment
-from c2prompt_jax.engine.rehearsal import RehearsedClients
 from c2prompt_jax.engine.rounds import Server
 from c2prompt_jax.engine.shelf import Shelf
 from c2prompt_jax.engine.steps import Frozen
@@ -29,10 +28,7 @@ class Simulation:
         self.experiment, self.timeline = experiment, data.timeline
         self.federation = data.timeline.federation(settings, backbone.architecture)
         self.server = Server(experiment.method, data.timeline, aggregator)
-        if aggregator is not None:
-            first = self.timeline.round(0)
-            clients = RehearsedClients(backbone, self.federation, first, Journal())
-            self.server.check_aggregator(experiment.method.train(experiment.method.init(), first, clients))
+        self.server.check_aggregator(backbone, self.federation)
 
         self.execution = execution = choose_execution(experiment.workload(data.plan), settings.runtime)
         prepared = backbone.prepared(execution.precision, execution.unroll, execution.remat)

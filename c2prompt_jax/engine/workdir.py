@@ -22,6 +22,8 @@ class Workdir:
     """Of several hosts, all read it, and the first one locks and writes it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        if "://" in os.fspath(path):
+            raise C2PromptError(f"A work directory must be a folder, but {path} is a URL. Mount it, as gcsfuse does.")
         self.path = Path(path).expanduser().absolute()
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.reference_checkpoints = Checkpoints(self.path / "references")

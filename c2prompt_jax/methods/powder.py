@@ -159,10 +159,10 @@ class Powder(Method):
         clients.count_traffic(
             up=round(share * size_in_bytes(sums[0])), down=round(share * size_in_bytes(mixed)), who=who
         )
-        signatures = sums * slots[:, None] / np.maximum(now.class_counts, 1)[..., None, None, None]
+        signatures = sums * slots[:, None] / np.maximum(now.class_counts, 1, dtype=np.float32)[..., None, None, None]
         return replace(
             state,
-            signatures=put_rows(state.signatures, now.holding_ids, signatures.astype(np.float32), who),
+            signatures=put_rows(state.signatures, now.holding_ids, signatures, who),
             covered=put_rows(state.covered, now.holding_ids, np.tile(slots, (len(who), 1)), who),
         )
 

@@ -77,6 +77,11 @@ def plan(settings: Settings, catalogue: Catalogue, seed: int) -> Plan:
     if not catalogue.listed:
         train = [random_for(seed, "class order", label).permutation(rows) for label, rows in enumerate(train)]
 
+    if catalogue.domains is not None and settings.max_test_per_class:  # Or the cap would keep only the first domain.
+        test, validation = (
+            [random_for(0, "test order").permutation(rows) for rows in split] for split in (test, validation)
+        )
+
     uses = Counter(label for start in starts for label in start.classes)
     _check_slices(settings, uses, catalogue)
     taken: Counter[int] = Counter()
