@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from c2prompt_jax.arrays import Array, einsum, length, shares, take, where_rows
+from c2prompt_jax.arrays import Array, PyTree, einsum, length, shares, take
 
 Slots = dict[str, Array]
 
@@ -28,26 +29,30 @@ def empty_pool(tasks: int, blocks: int, components: int, tokens: int, width: int
     return {"K": vectors, "A": vectors, "P": jnp.zeros((tasks, blocks, components, tokens, width), jnp.float32)}
 
 
-@jax.jit
-def add_slots(pool: Slots, noise: Slots, new: Array) -> Slots:
+def add_slots(pool: Slots, noise: PyTree, new: np.ndarray) -> Slots:
     """Fills the slots marked `new` [T] with unit components orthogonal to those of all earlier tasks.
 
     Once the components outnumber the dimensions, a slot is only orthogonal within itself.
     `noise` is Gaussian, in the pool's shapes.
     """
 
-    def orthonormal(rows: Array) -> Array:
-        return jnp.linalg.qr(rows.mT)[0].mT
+    def orthonormal(rows: np.ndarray) -> np.ndarray:
+        # In NumPy, since concurrent batched factorisations can deadlock JAX's CPU thread pool.
+        return np.linalg.qr(rows.mT)[0].mT
 
-    def fill_block(stored: Array, random: Array) -> Array:
-        tasks, components = stored.shape[:2]
-        vectors = where_rows(new, random, stored).reshape(tasks, components, -1)
-        fitting = min(tasks, vectors.shape[-1] // components)
-        jointly = orthonormal(vectors[:fitting].reshape(fitting * components, -1)).reshape(fitting, components, -1)
-        filled = jnp.concatenate([jointly, orthonormal(vectors[fitting:])])
-        return where_rows(new, filled.reshape(stored.shape), stored)
+    def fill(stored: Array, random: np.ndarray) -> Array:
+        slots = np.array(stored)
+        slots[new] = random[new]
+        vectors = slots.reshape(*slots.shape[:3], -1)
+        blocks, components, dimensions = vectors.shape[1:]
+        fits = np.arange(len(slots)) < dimensions // components
+        if count := np.flatnonzero(new & fits).max(initial=-1) + 1:
+            jointly = orthonormal(vectors[:count].swapaxes(0, 1).reshape(blocks, -1, dimensions))
+            vectors[new & fits] = jointly.reshape(blocks, count, components, -1).swapaxes(0, 1)[new[:count]]
+        vectors[new & ~fits] = orthonormal(vectors[new & ~fits])
+        return jnp.asarray(slots)
 
-    return jax.tree.map(jax.vmap(fill_block, in_axes=1, out_axes=1), pool, noise)
+    return jax.tree.map(fill, pool, noise)
 
 
 @jax.jit

@@ -1,5 +1,7 @@
 """The paper's equations, against NumPy in float64 and cases worked by hand."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from scipy.special import log_softmax, softmax
 import c2prompt_jax as c2
 from c2prompt_jax import distributions, losses, prompts, relations
 from c2prompt_jax.aggregation import Uploads, class_aware, class_aware_weights, mix
-from tests.toys import assert_agree
+from tests.toys import ROOT, assert_agree
 
 SEEDS = range(5)
 
@@ -136,6 +138,12 @@ def test_new_slots_are_orthonormal_to_earlier_ones_while_there_is_room():
     assert keys[1:3].reshape(6, 10) @ keys[:3].reshape(9, 10).T == pytest.approx(np.eye(9)[3:], abs=1e-5)
     assert keys[3] @ keys[3].T == pytest.approx(np.eye(3), abs=1e-5)
     assert values[3:] @ values.T == pytest.approx(np.eye(12)[3:], abs=1e-5)
+
+
+def test_nothing_factorises_on_the_device():
+    """Two batched LAPACK calls at once deadlock a two-core CPU, too rarely for a test to provoke it."""
+    sources = {file.name: file.read_text() for file in (ROOT / "c2prompt_jax").rglob("*.py")}
+    assert [name for name, text in sources.items() if re.search(r"(jnp|lax|jax\.scipy)\.linalg", text)] == []
 
 
 def test_fewer_started_tasks_than_selected_gives_finite_gradients():
