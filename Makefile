@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 comma := ,
 TEST_STAMP := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
-.PHONY: demo test lint
+.PHONY: demo test lint benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/python launch.py --config=configs/quickstart.py
@@ -30,3 +30,8 @@ $(VENV)/.installed: pyproject.toml requirements.txt | $(BIN)/python
 $(TEST_STAMP): pyproject.toml requirements.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e '.[$(EXTRAS)]'
 	touch $@ $(VENV)/.installed
+
+# Uses the environment that you are in, since that has the JAX for your accelerator.
+benchmark:
+	$(PYTHON) benchmarks/throughput.py --json runs/benchmarks/throughput.json
+	$(PYTHON) benchmarks/whole_run.py --json runs/benchmarks/whole_run.json

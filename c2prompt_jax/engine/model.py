@@ -76,12 +76,15 @@ class Model:
         return np.asarray(logits)[: len(images)]
 
 
-def load(path: str | os.PathLike[str], *, backbone: str | os.PathLike[str] | None = None) -> Model:
+def load(
+    path: str | os.PathLike[str], *, backbone: str | os.PathLike[str] | None = None, precision: str = "auto"
+) -> Model:
     """Opens the latest checkpoint of a work directory, finished or not.
 
     `backbone` says where the run's backbone is now, if it has moved. Its weights must be the same.
+    `precision` is as `runtime.precision`, for the device at hand.
     """
-    folder = Workdir(path)
+    folder, runtime = Workdir(path), resolve({"runtime": {"precision": precision}}).runtime
     manifest = folder.manifest()
     if manifest is None:
         raise C2PromptError(f"{folder.path} is not a work directory: it has no experiment.json.")
@@ -103,9 +106,7 @@ def load(path: str | os.PathLike[str], *, backbone: str | os.PathLike[str] | Non
     if checkpoint is None:
         raise C2PromptError(f"{folder.path} has no checkpoint yet. Run it for at least one round.")
     now = timeline.round(checkpoint.rounds_done - 1)
-    prepared = weights.backbone.prepared(
-        choose_precision(settings.runtime, jax.local_devices()[0]), unroll=False, remat=False
-    )
+    prepared = weights.backbone.prepared(choose_precision(runtime, jax.local_devices()[0]), unroll=False, remat=False)
     frozen = jax.device_put(Frozen(prepared, method.first_block))
     centre = Centre.of(settings.data, settings.backbone.image_size)
     return Model(frozen, method.predictor(checkpoint.state, now), timeline, now.phase, centre)
