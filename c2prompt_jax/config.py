@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import runpy
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -52,9 +53,11 @@ def get_config(name: str | os.PathLike[str], method: str | None = None) -> Confi
     except C2PromptError:
         raise
     except Exception as error:
-        raise C2PromptError(f"The config file {file} failed: {type(error).__name__}: {error}") from error
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+        where = f" on line {lines[-1]}" if lines else ""
+        raise C2PromptError(f"The config file {file} failed{where}: {type(error).__name__}: {error}") from error
     if not isinstance(config, ConfigDict):
-        raise C2PromptError(f"{file} must define get_config(method), which returns an ml_collections.ConfigDict.")
+        raise C2PromptError(f"{file} must be a Python file whose get_config(method) returns a ConfigDict.")
     return config
 
 

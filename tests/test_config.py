@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -77,6 +78,20 @@ def test_a_bad_setting_gets_one_message(flags, message, tmp_path, capsys):
     assert not (tmp_path / "run").exists()
 
 
+def test_an_interrupt_that_python_drops_still_ends_the_command(monkeypatch):
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def work(arguments):
+        Interrupted()
+        for _ in range(1000):
+            time.sleep(0.01)
+
+    monkeypatch.setattr("c2prompt_jax.cli.train.main", work)
+    assert cli.main([]) == 130
+
+
 def test_a_field_added_in_python_is_refused():
     config = toy_config()
     config.train.epoch = 3
@@ -86,7 +101,7 @@ def test_a_field_added_in_python_is_refused():
 
 def test_a_broken_config_file_is_named(tmp_path):
     (tmp_path / "mine.py").write_text("def get_config():\n    return undefined\n")
-    with pytest.raises(c2.C2PromptError, match=r"mine\.py failed: NameError"):
+    with pytest.raises(c2.C2PromptError, match=r"mine\.py failed on line 2: NameError"):
         c2.get_config(tmp_path / "mine.py")
 
 

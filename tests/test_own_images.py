@@ -16,7 +16,7 @@ from c2prompt_jax import cli
 from c2prompt_jax.catalogue import Split
 from c2prompt_jax.data import store
 from tests.pictures import archived, encoded, picture, prepared, write_files
-from tests.toys import toy_config
+from tests.toys import launch, toy_config
 
 CLASSES = ("bag", "café au lait", "coat", "shoe")
 PICTURES = {(name, index): picture(label, index) for label, name in enumerate(CLASSES) for index in range(10)}
@@ -275,6 +275,17 @@ def test_the_data_command_summarises_without_training(tmp_path, capsys):
     output = capsys.readouterr().out
     assert "40 images of 4 classes: [bold]bag, café au lait" in output
     assert "test: 8 images, 2 to 2 in a class" in output
+
+
+def test_names_that_a_terminal_cannot_show_do_no_harm(tmp_path):
+    process = launch(
+        "data",
+        "--config=folder",
+        f"--config.data.path={write_files(tmp_path, CLEAN)}",
+        env={"PYTHONIOENCODING": "ascii"},
+    )
+    assert "caf? au lait" in process.communicate()[0]
+    assert process.returncode == 0
 
 
 def test_a_domain_of_pacs_runs(assets):

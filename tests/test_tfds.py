@@ -36,12 +36,9 @@ def test_every_file_format_gives_the_true_pixels(written, file_format):
 
 def test_reading_needs_no_tensorflow(written):
     program = f"""
-import sys
-class NotInstalled:
-    def find_spec(self, name, *arguments):
-        if name == "tensorflow":
-            raise ModuleNotFoundError(name)
-sys.meta_path.insert(0, NotInstalled())
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name == "tensorflow" else find(name, *rest)
 from tests.pictures import prepared
 kinds = "array_record", "parquet", "tfrecord"
 assert len({{prepared({str(written)!r} + "/" + kind, "tfds:garments")[0].fingerprint for kind in kinds}}) == 1

@@ -73,7 +73,13 @@ def test_a_loaded_model_gives_the_runs_accuracy(finished):
         label in seen for label in range(10)
     ]
     assert model.logits(images[:0], 0).shape == (0, 4)
-    for wrong in ({"images": images[:2] / 255}, {"images": images[0]}, {"images": images[:2], "task": 9}):
+    for wrong in (
+        {"images": images[:2] / 255},
+        {"images": images[0]},
+        {"images": None},
+        {"images": "a.jpg"},
+        {"images": images[:2], "task": 9},
+    ):
         with pytest.raises(c2.C2PromptError):
             model.logits(**wrong)
 

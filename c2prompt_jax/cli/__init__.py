@@ -1,7 +1,11 @@
 """The `c2prompt` command, which `launch.py` is too. A command imports the engine only once its config is sound."""
 
+import _thread
+import io
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 from c2prompt_jax.errors import C2PromptError
@@ -12,8 +16,11 @@ _COMMANDS = ("data",)
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     command = arguments.pop(0) if arguments and arguments[0] in _COMMANDS else "train"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A class name must not end a run on a terminal that cannot show it.
     try:
-        import_module(f"{__name__}.{command}").main(arguments)
+        with _no_lost_interrupts():
+            import_module(f"{__name__}.{command}").main(arguments)
     except C2PromptError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
@@ -21,3 +28,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("\nInterrupted. The same command goes on from the last finished round.", file=sys.stderr)
         return 130
     return 0
+
+
+@contextmanager
+def _no_lost_interrupts() -> Iterator[None]:
+    """Python drops a Ctrl-C that lands in a finaliser or in JAX's garbage-collection callback. This sends it again."""
+    previous = sys.unraisablehook
+
+    def hook(dropped: "sys.UnraisableHookArgs") -> None:
+        if dropped.exc_type is KeyboardInterrupt:
+            threading.Timer(0.05, _thread.interrupt_main).start()
+        else:
+            previous(dropped)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = previous

@@ -1,6 +1,6 @@
 """A user's images, already in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,8 @@ class Arrays:
 
 
 def as_image_list(images: Any, what: str) -> list[np.ndarray]:
+    if isinstance(images, str) or not isinstance(images, Iterable):
+        raise C2PromptError(f"{what} must be an array or a list of images, not a {type(images).__name__}.")
     listed = [np.asarray(to_rgb(image) if isinstance(image, Image.Image) else image) for image in images]
     for image in listed:
         has_channels = image.ndim == 3 and image.shape[2] in (1, 3, 4)

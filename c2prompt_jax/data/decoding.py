@@ -37,7 +37,7 @@ def decode(content: bytes) -> Image.Image:
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
     except Image.UnidentifiedImageError:
-        raise ValueError(f"it is no {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]} image") from None
+        raise ValueError(f"it is not a {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]} image") from None
     except Image.DecompressionBombError:
         raise ValueError(f"it has more than the limit of {MAX_PIXELS // 10**6} megapixels") from None
     ImageOps.exif_transpose(image, in_place=True)

@@ -132,4 +132,4 @@ def _describe(failures: dict[str, Exception]) -> str:
     lines += [f"{name}: no such file" for name in missing[:_MISSING_NAMED]]
     if len(missing) > _MISSING_NAMED:
         lines.append(f"and {len(missing) - _MISSING_NAMED} more that are missing; the copy may be only half unpacked")
-    return "\n  ".join([f"{len(failures)} images cannot be read. Replace or remove them:", *lines])
+    return "\n  ".join([f"Replace or remove these images ({len(failures)}), which cannot be read:", *lines])

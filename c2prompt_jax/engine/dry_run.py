@@ -26,6 +26,7 @@ def dry_run(settings: Settings) -> None:
         cache = _size(experiment.data.store.cached_bytes)
         say(f"Disk: {_size(2 * costs.state_bytes)} for two checkpoints, {cache} of decoded images in the cache")
         say(f"Kept on each device: {', '.join(execution.kept) or 'nothing'} ({_size(execution.kept_bytes)})")
+        say("Compiling the training steps, to measure their memory...")
         for purpose, program in costs.programs.items():
             say(f"Memory for {purpose}, with the weights and what is kept: {_size(peak_bytes(program))}")
 

@@ -77,7 +77,7 @@ def train_references(
                         )
             if checkpoints:
                 checkpoints.save(number + 1, states, accuracy)
-            say(f"References: round {number + 1}/{timeline.rounds}, {len(members)} tasks")
+            say(f"References: round {number} ({number + 1} of {timeline.rounds})")
     return accuracy
 
 

@@ -53,9 +53,9 @@ class Server:
             returned = jax.eval_shape(self._user_rule, uploads)
         except Exception as error:
             raise C2PromptError(
-                f"The aggregator failed with {type(error).__name__}: {first_line(error)} "
-                "It is jitted, so it must use jax.numpy and cannot branch on values. "
-                "uploads.histograms is None under a method that gathers none."
+                f"The aggregator failed with {type(error).__name__}: {first_line(error)}\n"
+                "It is jitted, so it must use jax.numpy and cannot branch on values. These uploads have "
+                f"{', '.join(name for name, value in uploads._asdict().items() if value is not None)}."
             ) from error
         found, wanted = (jax.tree.map(lambda leaf: list(leaf.shape), tree) for tree in (returned, uploads.prompts))
         if found != wanted:

@@ -28,6 +28,8 @@ from c2prompt_jax.errors import C2PromptError
 from c2prompt_jax.messages import audience, progress, say
 from c2prompt_jax.settings import Settings
 
+_TRAINING_SHARE = 0.9  # Of a round, on the progress bar.
+
 
 def run(
     config: ConfigDict | Mapping[str, Any],
@@ -132,7 +134,9 @@ def _round(
     """Trains, tests if a phase ends, and only then saves, so that a checkpoint never holds a state that fails."""
     number, started = state.rounds_done, time.monotonic()
     journal = Journal(
-        lambda purpose, share: report(number + share * (purpose == "training"), f"Round {number}: {purpose}")
+        lambda purpose, share: report(
+            number + _TRAINING_SHARE * share * (purpose == "training"), f"Round {number}: {purpose}"
+        )
     )
     with _timed(history, "training"):
         state = simulation.round(state, journal)
@@ -151,7 +155,12 @@ def _round(
     if state.rounds_done % simulation.timeline.rounds_per_phase == 0:
         with _timed(history, "testing"):
             history.scores.append(
-                simulation.evaluate(state, lambda share: report(number + 1, f"Testing, {share:.0%} done"))
+                simulation.evaluate(
+                    state,
+                    lambda share: report(
+                        number + _TRAINING_SHARE + (1 - _TRAINING_SHARE) * share, f"Round {number}: testing"
+                    ),
+                )
             )
     if folder:
         with _timed(history, "saving"):
