@@ -25,7 +25,6 @@ if __name__ == "__main__":
         full, half = (c2.load(workdir, precision=name).logits(images[-200:], 0) for name in ("float32", "bfloat16"))
     measured = {
         "avg_trained_in_bfloat16": result.metrics["defined"]["avg"],
-        "seconds": result.report["timings"]["total"],
         "largest_logit": float(np.abs(full).max()),
         "largest_logit_difference": float(np.abs(half - full).max()),
         "rms_logit_difference": float(np.sqrt(np.square(half - full).mean())),
