@@ -1,7 +1,6 @@
 """A small experiment that most tests share, so that its programs compile once, and helpers to compare results."""
 
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -61,8 +60,6 @@ def play(simulation, rounds):
 def launch(*flags, **options):
     """Starts `launch.py` as a user would."""
     options["env"] = os.environ | {"PYTHONUNBUFFERED": "1"} | options.get("env", {})
-    # A shell that starts the tests in the background makes them, and so their children, ignore Ctrl-C.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     command = [sys.executable, str(ROOT / "launch.py"), *map(str, flags)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
 

@@ -38,7 +38,7 @@ def _no_lost_interrupts() -> Iterator[None]:
     def hook(dropped: "sys.UnraisableHookArgs") -> None:
         if dropped.exc_type is KeyboardInterrupt:
             threading.Timer(0.05, _thread.interrupt_main).start()
-        else:
+        elif str(dropped.exc_value) != "Event loop is closed":  # Orbax's stragglers, after a failure that is reported.
             previous(dropped)
 
     sys.unraisablehook = hook
