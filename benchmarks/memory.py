@@ -9,6 +9,7 @@ from pathlib import Path
 from common import configured, generated, report
 
 from c2prompt_jax.config import resolve
+from c2prompt_jax.engine.core import Engine
 from c2prompt_jax.engine.costs import estimate_costs
 from c2prompt_jax.engine.dry_run import peak_bytes
 from c2prompt_jax.engine.execution import choose_execution
@@ -37,7 +38,7 @@ def measure(name: str, precision: str) -> dict[str, object]:
     experiment = prepare_experiment(settings, generated(classes, per_task, 1, 32))
     experiment.data.__dict__["training_images"] = experiment.data.training_images._replace(shape=(side, side))
     execution = choose_execution(experiment.workload(experiment.data.plan), settings.runtime, platform="tpu")
-    programs = estimate_costs(experiment, execution).programs
+    programs = estimate_costs(Engine(experiment), execution).programs
     chosen = {field: getattr(execution, field) for field in ("batch_size", "micro_batch", "lanes", "remat")}
     return chosen | {f"{purpose}_gb": round(peak_bytes(program) / 1e9, 2) for purpose, program in programs.items()}
 

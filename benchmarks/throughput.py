@@ -20,11 +20,10 @@ import numpy as np
 from common import configured, report
 
 import c2prompt_jax as c2
-from c2prompt_jax.config import resolve
-from c2prompt_jax.engine.clients import Journal, VmappedClients
+from c2prompt_jax.engine import core
+from c2prompt_jax.engine.clients import VmappedClients
 from c2prompt_jax.engine.costs import estimate_costs
-from c2prompt_jax.engine.experiment import prepare_experiment
-from c2prompt_jax.engine.simulation import Simulation
+from c2prompt_jax.engine.journal import Journal
 from c2prompt_jax.engine.steps import Client
 
 ROUNDS, EPOCHS = 3, 10  # The shortest task of the paper's ImageNet-R protocol.
@@ -51,7 +50,7 @@ class Engine:
             "runtime.unroll": True,  # As a run of the paper's size chooses.
         }
         data = c2.Arrays(images, labels, 255 - images[:classes], labels[:classes])
-        self.simulation = Simulation(prepare_experiment(resolve(configured("imagenet_r", method, fields)), data))
+        self.simulation = core.Engine.of(configured("imagenet_r", method, fields), data=data)
         self.method, self.now = self.simulation.server.method, self.simulation.timeline.round(1)
         self.image_steps = len(images) * epochs
 
@@ -90,7 +89,7 @@ class Engine:
         ]
 
     def gflop_per_image(self) -> float:
-        flops = estimate_costs(self.simulation.experiment, self.simulation.execution).flops
+        flops = estimate_costs(self.simulation).flops
         return (flops["training"] + flops["kept views"]) / (ROUNDS * self.image_steps) / 1e9
 
 

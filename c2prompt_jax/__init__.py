@@ -9,33 +9,53 @@ from typing import TYPE_CHECKING, Any
 from c2prompt_jax.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from c2prompt_jax import aggregation, distributions, metrics
+    from c2prompt_jax import aggregation, distributions, losses, methods, metrics, partition, testing
     from c2prompt_jax.config import base_config, get_config
     from c2prompt_jax.data.arrays import Arrays
+    from c2prompt_jax.engine.core import RoundLog
     from c2prompt_jax.engine.model import Model, load
+    from c2prompt_jax.engine.recording import Recording, Replay
     from c2prompt_jax.engine.results import Result
-    from c2prompt_jax.engine.run import run
+    from c2prompt_jax.engine.rounds import RunState
+    from c2prompt_jax.engine.run import fork, run
+    from c2prompt_jax.engine.simulation import Simulation
     from c2prompt_jax.errors import C2PromptError
 
 __all__ = [
     "Arrays",
     "C2PromptError",
     "Model",
+    "Recording",
+    "Replay",
     "Result",
+    "RoundLog",
+    "RunState",
+    "Simulation",
     "aggregation",
     "base_config",
     "distributions",
+    "fork",
     "get_config",
     "load",
+    "losses",
+    "methods",
     "metrics",
+    "partition",
     "run",
+    "testing",
 ]
 
 _HOMES = {
     "Arrays": "data.arrays",
     "C2PromptError": "errors",
     "Model": "engine.model",
+    "Recording": "engine.recording",
+    "Replay": "engine.recording",
     "Result": "engine.results",
+    "RoundLog": "engine.core",
+    "RunState": "engine.rounds",
+    "Simulation": "engine.simulation",
+    "fork": "engine.run",
     "base_config": "config",
     "get_config": "config",
     "load": "engine.model",

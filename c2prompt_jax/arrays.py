@@ -40,6 +40,11 @@ def take(tree: PyTree, index: Any) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def flatten_from(axis: int, tree: PyTree) -> Array:
+    """Joins all leaves, flattened from `axis` on, along that axis."""
+    return jnp.concatenate([leaf.reshape(*leaf.shape[:axis], -1) for leaf in jax.tree.leaves(tree)], axis)
+
+
 def where_rows(condition: Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """Selects between two pytrees along the leading axes that `condition` has."""
 
@@ -55,6 +60,27 @@ def put_rows(tree: PyTree, rows: Array, values: PyTree, where: Array) -> PyTree:
     return jax.tree.map(
         lambda leaf, new: leaf.at[jnp.where(where, rows, len(leaf))].set(new, mode="drop"), tree, values
     )
+
+
+@jax.jit
+def average_rows(tree: PyTree, rows: Array, values: PyTree, weights: Array) -> PyTree:
+    """Replaces row r of every leaf by the weighted mean of the `values[k]` with `rows[k] == r`, if they weigh anything.
+
+    `weights` may have further axes of the leaves, [K, ...]. A value that has a row to itself is copied exactly.
+    """
+    rows, count = jnp.maximum(rows, 0), len(jax.tree.leaves(tree)[0])
+    totals = jax.ops.segment_sum(weights * 1.0, rows, count)
+    parts = weights / jnp.where(totals[rows] > 0, totals[rows], 1)
+
+    def average(leaf: Array) -> Array:
+        part = jnp.expand_dims(parts, range(parts.ndim, leaf.ndim))
+        return jax.ops.segment_sum(jnp.where(part > 0, part * leaf, 0), rows, count)
+
+    return where_rows(totals > 0, jax.tree.map(average, values), tree)
+
+
+def count_values(tree: PyTree) -> int:
+    return sum(int(leaf.size) for leaf in jax.tree.leaves(tree))
 
 
 def size_in_bytes(tree: PyTree) -> int:

@@ -3,8 +3,10 @@
 import dataclasses
 import os
 import runpy
+import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,35 +14,34 @@ from ml_collections import ConfigDict
 
 from c2prompt_jax import methods, scenarios
 from c2prompt_jax.errors import C2PromptError, unknown
+from c2prompt_jax.methods import Method
+from c2prompt_jax.names import CONFIGS, shipped_names
+from c2prompt_jax.rule_choice import RuleChoice, fields_of, same_rule
 from c2prompt_jax.schema import Seed, parse_section, parse_value
 from c2prompt_jax.settings import (
     BackboneSettings,
     DataSettings,
     EvaluationSettings,
+    FederationSettings,
+    OriginSettings,
     RuntimeSettings,
     Settings,
     TrainSettings,
 )
 
-_PACKAGE = Path(__file__).parent
-SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-
-def shipped_names() -> list[str]:
-    return sorted(file.stem for file in SHIPPED.glob("*.py"))
-
-
-def base_config(method: str = "c2prompt", scenario: str = "overlapping") -> ConfigDict:
-    """Every field at its default, for a config file to start from.
+def base_config(method: str | type[Method] = "c2prompt", scenario: str = "overlapping") -> ConfigDict:
+    """Every field at its default, for a config file to start from. A method's defaults depend on the scenario.
 
     >>> base_config("powder").train.batch_size
     64
     """
-    sections = {name: dataclasses.asdict(section()) for name, section in _sections(method, scenario).items()}
-    return ConfigDict({"seed": 0, **sections}, type_safe=False)
+    return ConfigDict(
+        {"seed": 0, **_defaults(_name_of(method), scenario), "aggregator": {"rule": None}}, type_safe=False
+    )
 
 
-def get_config(name: str | os.PathLike[str], method: str | None = None) -> ConfigDict:
+def get_config(name: str | os.PathLike[str], method: str | type[Method] | None = None) -> ConfigDict:
     """A shipped config by name, or the config of a Python file that defines `get_config(method)`.
 
     >>> get_config("quickstart", method="powder").backbone.name
@@ -48,8 +49,9 @@ def get_config(name: str | os.PathLike[str], method: str | None = None) -> Confi
     """
     file = _locate(os.fspath(name))
     try:
-        build = runpy.run_path(str(file)).get("get_config")
-        config = None if build is None else build() if method is None else build(method)
+        with _importing_from(file.absolute().parent):
+            build = runpy.run_path(str(file)).get("get_config")
+            config = None if build is None else build() if method is None else build(_name_of(method))
     except C2PromptError:
         raise
     except Exception as error:
@@ -62,13 +64,24 @@ def get_config(name: str | os.PathLike[str], method: str | None = None) -> Confi
 
 
 def set_field(config: ConfigDict, field: str, value: Any) -> None:
-    """Sets a dotted field that the config already has."""
+    """Sets a dotted field that the config, or its rule, already has. Another rule drops the settings of the last."""
     fields = flatten(config.to_dict())
+    rule = fields.setdefault("aggregator.rule", None)
+    if field == "aggregator.rule":
+        if not same_rule(value, rule):
+            config.aggregator = ConfigDict({"rule": value}, type_safe=False)
+        return
+    fields |= {f"aggregator.{name}": None for name in fields_of(rule)}
     if field not in fields:
         section = field.partition(".")[0] + "."
         raise unknown("config field", field, [name for name in fields if name.startswith(section)] or fields)
     if field == "method.name" and value != fields[field]:
         raise C2PromptError(f"A method brings settings of its own, so choose it as --config=CONFIG:{value}.")
+    if field == "scenario.name" and value != fields[field]:
+        raise C2PromptError(
+            "A scenario brings settings of its own, so start from a config that has it, such as cifar100_fcil_small "
+            f"or pacs_small, or from base_config(method, {value!r}) in a config file."
+        )
     *sections, name = field.split(".")
     for section in sections:
         config = config[section]
@@ -89,8 +102,19 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> Settings:
             raise C2PromptError(f"{name} is a group of fields, but was set to {section!r}.")
     method = values.get("method", {}).get("name", "c2prompt")
     scenario = values.get("scenario", {}).get("name", "overlapping")
-    sections = _sections(method, scenario)
-    return Settings(seed, **{name: parse_section(sections[name], values.get(name, {}), name) for name in sections})
+    defaults = _defaults(method, scenario)
+    sections = {
+        name: parse_section(section, {**defaults[name], **values.get(name, {})}, name)
+        for name, section in _sections(method, scenario).items()
+    }
+    if not methods.find(method).trains:
+        sections["train"] = dataclasses.replace(sections["train"], augment="none")
+    return Settings(seed, aggregator=RuleChoice.parse(values.get("aggregator", {})), **sections)
+
+
+def resolve_stored(stored: Mapping[str, Any]) -> Settings:
+    """A stored config has only the name of its rule, so this leaves the rule out."""
+    return resolve({**stored, "aggregator": {}})
 
 
 def defaults_of(settings: Settings) -> dict[str, Any]:
@@ -100,7 +124,7 @@ def defaults_of(settings: Settings) -> dict[str, Any]:
 
 def changed_fields(settings: Settings) -> dict[str, Any]:
     defaults = defaults_of(settings)
-    return {name: value for name, value in experiment_fields(settings.to_dict()).items() if value != defaults[name]}
+    return {name: value for name, value in experiment_fields(settings.to_dict()).items() if value != defaults.get(name)}
 
 
 def experiment_fields(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,9 +150,39 @@ def _sections(method: str, scenario: str) -> dict[str, Any]:
         "scenario": scenarios.find(scenario).Settings,
         "train": TrainSettings,
         "method": methods.find(method).Settings,
+        "federation": FederationSettings,
+        "origin": OriginSettings,
         "evaluation": EvaluationSettings,
         "runtime": RuntimeSettings,
     }
+
+
+def _name_of(method: str | type[Method]) -> str:
+    return method if isinstance(method, str) else str(methods.register(method).Settings().name)
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Lets a config file import a file beside it, which is read afresh each time, as the config file is."""
+    known = set(sys.modules)
+    sys.path.append(str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        for name in sys.modules.keys() - known:
+            top, file = name.partition(".")[0], Path(getattr(sys.modules[name], "__file__", None) or "")
+            if top not in known and (file == folder / f"{top}.py" or folder / top in file.parents):
+                del sys.modules[name]
+
+
+def _defaults(method: str, scenario: str) -> dict[str, dict[str, Any]]:
+    defaults = {name: dataclasses.asdict(section()) for name, section in _sections(method, scenario).items()}
+    if not scenarios.find(scenario).TASK_KNOWN:
+        for field, value in methods.find(method).task_free_defaults.items():
+            section, _, name = field.partition(".")
+            defaults[section][name] = value
+    return defaults
 
 
 def _locate(name: str) -> Path:
@@ -138,4 +192,4 @@ def _locate(name: str) -> Path:
         raise C2PromptError(f"The config file {name} does not exist. Shipped configs: {', '.join(shipped_names())}.")
     if name.lower() not in shipped_names():
         raise unknown("config", name, shipped_names())
-    return SHIPPED / f"{name.lower()}.py"
+    return CONFIGS / f"{name.lower()}.py"

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 
 from c2prompt_jax.arrays import Array, shares
 
+__all__ = ["cross_entropy", "distillation"]
+
 
 def _log_probabilities(logits: Array, classes: Array) -> Array:
     # A finite fill keeps 0 * log(0) at 0, in gradients too.

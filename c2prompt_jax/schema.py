@@ -26,6 +26,7 @@ NonNegative = Annotated[float, Rule(lambda value: value >= 0, "at least 0")]
 Probability = Annotated[float, Rule(lambda value: 0 <= value <= 1, "from 0 to 1")]
 Share = Annotated[float, Rule(lambda value: 0 < value <= 1, "a fraction above 0 and at most 1")]
 PartShare = Annotated[float, Rule(lambda value: 0 <= value < 1, "a fraction from 0 to below 1")]
+PrefixLength = Annotated[int, Rule(lambda value: value >= 2 and value % 2 == 0, "even: half are keys, half values")]
 Blocks = Annotated[
     tuple[Index, ...], Rule(lambda value: bool(value) and list(value) == sorted(set(value)), "a rising list of blocks")
 ]
@@ -62,6 +63,8 @@ def parse_value(hint: Any, value: Any, name: str) -> Any:
         return choice
     if origin is tuple:
         return _parse_tuple(arguments, value, name)
+    if hint not in _WORDING:
+        raise C2PromptError(f"{name} must be annotated as a bool, int, float, str, Literal, or a tuple of those.")
     try:
         return _parse_scalar(hint, value)
     except (KeyError, TypeError, ValueError):
@@ -69,7 +72,9 @@ def parse_value(hint: Any, value: Any, name: str) -> Any:
 
 
 def _parse_tuple(arguments: tuple[Any, ...], value: Any, name: str) -> tuple[Any, ...]:
-    if isinstance(value, str):
+    if isinstance(value, str) and value.strip().lower() == "none":
+        value = []
+    elif isinstance(value, str):
         value = [item.strip(" '\"") for item in value.strip("()[] ").split(",") if item.strip()]
     items = list(value) if isinstance(value, list | tuple | range) else [value]
     if arguments[-1] is not ... and len(items) != len(arguments):

@@ -1,6 +1,6 @@
 """The settings that belong to no one method or scenario. `docs/configuration.md` explains them."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any, Literal
 
 from c2prompt_jax.schema import Count, Index, NonNegative, PartShare, Positive, Rule, Seed, Share
@@ -42,6 +42,29 @@ class TrainSettings:
 
 
 @dataclass(frozen=True)
+class FederationSettings:
+    """Who takes part, and how well."""
+
+    mode: Literal["federated", "alone", "central"] = "federated"
+    sample_share: Share = 1.0
+    dropout: PartShare = 0.0
+    join_phases: tuple[Index, ...] | None = None
+    leave_phases: tuple[Count, ...] | None = None
+    flipped_clients: tuple[Index, ...] = ()
+    scaled_clients: tuple[Index, ...] = ()
+    update_scale: float = 10.0
+    broken_clients: tuple[Index, ...] = ()
+
+
+@dataclass(frozen=True)
+class OriginSettings:
+    """The run that this one forks from, at a round, or else continues."""
+
+    workdir: str | None = None
+    round: Count | None = None
+
+
+@dataclass(frozen=True)
 class EvaluationSettings:
     task_free: bool = True
     references: bool = False
@@ -72,11 +95,15 @@ class RuntimeSettings:
     download_timeout: Positive = 60.0
     assume_yes: bool = False
     quiet: bool = False
+    record_uploads: bool = False
+    keep_rounds: tuple[Count, ...] = ()
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A validated config. `scenario` and `method` are the settings classes of the ones that it names."""
+    """A validated config. `scenario` and `method` are the settings classes of the ones that it names,
+    and `aggregator` is a `RuleChoice`.
+    """
 
     seed: int
     data: DataSettings
@@ -84,8 +111,11 @@ class Settings:
     scenario: Any
     train: TrainSettings
     method: Any
+    aggregator: Any
+    federation: FederationSettings
+    origin: OriginSettings
     evaluation: EvaluationSettings
     runtime: RuntimeSettings
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(replace(self, aggregator=self.aggregator.to_dict()))

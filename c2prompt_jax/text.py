@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from c2prompt_jax.errors import unknown
+
 
 def tidy(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).split())
@@ -31,3 +33,12 @@ def enumerate_names(names: Sequence[str]) -> tuple[tuple[str, ...], np.ndarray]:
     positions = {key: index for index, key in enumerate(sorted(spellings, key=natural_key))}
     index_of = {name: positions[canonical(name)] for name in counts}
     return tuple(spellings[key] for key in positions), np.array([index_of[name] for name in names], int)
+
+
+def find_name(name: str, names: Sequence[str], kind: str) -> int:
+    """The position of a typed name. Spaces, hyphens and underscores count as alike, unless that is ambiguous."""
+    for spelling in (canonical, lambda text: re.sub(r"[ _-]", "", canonical(text))):
+        found = [index for index, known in enumerate(names) if spelling(known) == spelling(name)]
+        if len(found) == 1:
+            return found[0]
+    raise unknown(kind, name, names)

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from c2prompt_jax.config import resolve
-from c2prompt_jax.engine.experiment import prepare_data
+from c2prompt_jax.engine.preparation import prepare_data
 from c2prompt_jax.messages import audience
 from tests.toys import ROOT, toy_config
 

@@ -11,7 +11,7 @@ import pytest
 import c2prompt_jax as c2
 from c2prompt_jax import cli
 from c2prompt_jax.config import resolve
-from c2prompt_jax.engine.clients import Journal
+from c2prompt_jax.engine.core import Engine
 from c2prompt_jax.engine.costs import estimate_costs
 from c2prompt_jax.engine.devices import chunks_of
 from c2prompt_jax.engine.execution import choose_execution, choose_precision, image_steps
@@ -36,13 +36,15 @@ def plan_for(experiment, augment="crop", **runtime):
     experiment = replace(experiment, settings=settings)
     if augment != "crop":
         experiment = replace(experiment, data=replace(experiment.data, training_form=experiment.data.centre))
-    return experiment, choose_execution(experiment.workload(experiment.data.plan), RuntimeSettings(**runtime), "tpu")
+    return Engine(experiment), choose_execution(
+        experiment.workload(experiment.data.plan), RuntimeSettings(**runtime), "tpu"
+    )
 
 
 @pytest.mark.parametrize(("augment", "least", "most"), [("crop", 100, 110), ("flip", 50, 58)])
 def test_gflop_per_training_image(paper_sized, augment, least, most):
-    experiment, execution = plan_for(paper_sized, augment, memory_gb=80)
-    flops = estimate_costs(experiment, execution).flops
+    simulation, execution = plan_for(paper_sized, augment, memory_gb=80)
+    experiment, flops = simulation.experiment, estimate_costs(simulation, execution).flops
     assert (
         least
         < (flops["training"] + flops["kept views"]) / image_steps(experiment.data.plan, experiment.settings.train) / 1e9
@@ -106,12 +108,14 @@ def test_a_dry_run_foretells_steps_and_traffic(tmp_path, capsys):
     assert all(title in output for title in ("Steps:", "Compute:", "Traffic:", "Disk:", "Memory for training"))
     assert not (tmp_path / "run").exists()
 
-    simulation, journal = simulate(toy_config()), Journal()
-    state, costs = simulation.init(), estimate_costs(simulation.experiment, simulation.execution)
+    simulation, logs = simulate(toy_config()), []
+    state, costs = simulation.init(), estimate_costs(simulation)
     for _ in range(6):
-        state = simulation.round(state, journal)
-    assert (costs.journal.bytes_up, costs.journal.bytes_down) == (journal.bytes_up, journal.bytes_down)
-    assert costs.steps.total() == sum(len(entry["loss"]) for entry in journal.losses)
+        state, log = simulation.round(state)
+        logs.append(log)
+    for way in ("bytes_up", "bytes_down"):
+        assert getattr(costs.journal, way) == sum(log.summary[way] for log in logs)
+    assert costs.steps.total() == sum(len(entry["loss"]) for log in logs for entry in log.losses)
 
 
 def test_running_out_of_memory_names_the_settings():

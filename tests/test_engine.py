@@ -9,7 +9,8 @@ import optax
 import pytest
 
 import c2prompt_jax as c2
-from c2prompt_jax.engine.clients import Journal, VmappedClients
+from c2prompt_jax.engine.clients import VmappedClients
+from c2prompt_jax.engine.journal import Journal
 from c2prompt_jax.engine.schedule import draw_schedule
 from c2prompt_jax.methods.interface import Objective, Recipe, pytree
 from c2prompt_jax.seeds import random_for
@@ -35,7 +36,7 @@ def test_a_vmapped_round_agrees_with_a_plain_loop():
     simulation = simulate(toy_config(**sgd, runtime__client_chunk=2, runtime__micro_batch=4), data=uneven_data())
     state, now = play(simulation, 1).method, simulation.timeline.round(1)
     clients = VmappedClients(simulation.shelf, simulation.federation, now, Journal())
-    uploads = simulation.server.method.train(state, now, clients)
+    _, uploads = simulation.server.method.train(state, now, clients)
     backbone, sizes = simulation.frozen.backbone, [len(stock.rows) for stock in simulation.shelf.stock.values()]
     assert len({-(-size // 11) for size in sizes}) > 1
 
@@ -130,7 +131,7 @@ def test_nothing_compiles_after_the_second_phase(caplog):
     for _ in range(4):
         caplog.clear()
         with jax.log_compiles(), caplog.at_level(logging.WARNING):
-            state = simulation.round(simulation.round(state, Journal()), Journal())
+            state = simulation.round(simulation.round(state)[0])[0]
             simulation.evaluate(state)
         compiled.append([record.message[:80] for record in caplog.records if record.message.startswith("Compiling")])
     assert compiled[0]

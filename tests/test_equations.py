@@ -90,7 +90,8 @@ def test_class_aware_aggregation_block_by_block(normalise):
     counts, active = random.integers(0, 4, (4, 7)), np.array([True, False, True, True])
     histograms = random.normal(size=(4, 2, 3, 7)) * counts[:, None, None] / 3
     slots = {"K": random.normal(size=(4, 2, 3, 6)), "P": random.normal(size=(4, 2, 3, 5, 6))}
-    found, summaries = class_aware(Uploads(slots, slots, histograms, counts, active, np.arange(4), 0), 0.5, normalise)
+    uploads = jax.tree.map(jnp.asarray, Uploads(slots, slots, histograms, counts, active, np.arange(4), 0))
+    found, _, summaries = class_aware(0.5, "unit" if normalise else "none", parts="P,K").update(uploads, None, None)
 
     expected, diagonals = jax.tree.map(np.copy, slots), []
     for block in range(2):

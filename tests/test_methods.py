@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import c2prompt_jax as c2
-from c2prompt_jax.engine.clients import Journal, VmappedClients
-from c2prompt_jax.engine.experiment import build_method
-from c2prompt_jax.engine.simulation import Simulation
+from c2prompt_jax.engine.clients import VmappedClients
+from c2prompt_jax.engine.core import Engine
+from c2prompt_jax.engine.journal import Journal
 from tests.toys import assert_agree, assert_identical, play, simulate, toy_config
 
 
@@ -56,7 +56,7 @@ def test_compensation_never_reaches_a_test_image():
 def test_ended_slots_and_heads_stay_as_they_were():
     simulation = simulate(toy_config())
     before = play(simulation, 2)
-    after = simulation.round(before, Journal())
+    after, _ = simulation.round(before)
     ended = simulation.timeline.last_phases == 0
     assert ended.any()
     assert_identical(
@@ -99,25 +99,25 @@ def test_a_wrong_aggregator_is_refused_before_training(rule, message, tmp_path):
 
 
 def test_traffic_of_a_round():
-    simulation, journal = simulate(toy_config("powder")), Journal()
-    simulation.round(play(simulation, 1), journal)
+    simulation = simulate(toy_config("powder"))
+    sent = simulation.round(play(simulation, 1))[1].summary
     slot, head = 2 * 10 * (2 + 8) * 32 * 4, 4 * 33 * 4
-    assert (journal.bytes_up, journal.bytes_down) == (3 * (slot + head), 3 * (3 * slot + head))
+    assert (sent["bytes_up"], sent["bytes_down"]) == (3 * (slot + head), 3 * (3 * slot + head))
 
 
 def test_the_released_variant_follows_its_schedules():
-    simulation, journal = simulate(toy_config("c2prompt_released", method__top_tasks=1)), Journal()
-    first = simulation.round(simulation.init(), journal)
-    second = simulation.round(first, Journal())
+    simulation = simulate(toy_config("c2prompt_released", method__top_tasks=1))
+    first, log = simulation.round(simulation.init())
+    second, _ = simulation.round(first)
     flatter = np.asarray(first.method.relations)[:3, :3] ** 0.95
     assert_agree(second.method.relations[:3, :3], flatter / flatter.sum(1, keepdims=True))
-    assert {len(entry["loss"]) for entry in journal.losses if entry["purpose"] == "compensation"} == {20}
+    assert {len(entry["loss"]) for entry in log.losses if entry["purpose"] == "compensation"} == {20}
     assert [simulation.server.method.selection(simulation.timeline.round(number)) for number in (0, 2, 5)] == [
         (1, 3),
         (2, 3),
         (3, 3),
     ]
-    assert not journal.diagnostics
+    assert not log.summary["diagnostics"]
 
 
 def test_a_task_may_have_several_clients():
@@ -125,11 +125,11 @@ def test_a_task_may_have_several_clients():
     task = experiment.data.plan.tasks[0]
     shared = replace(task, train={0: task.all_train[:9], 2: task.all_train[9:]}, last_phase=0)
     data = replace(experiment.data, plan=replace(experiment.data.plan, tasks=(shared,), phases=1))
-    method = build_method(experiment.settings, data.timeline, experiment.weights.backbone.architecture)
-    simulation, now = Simulation(replace(experiment, data=data, method=method)), data.timeline.round(0)
+    simulation, now = Engine(replace(experiment, data=data)), data.timeline.round(0)
+    method = simulation.server.method
     clients = VmappedClients(simulation.shelf, simulation.federation, now, Journal())
     state = method.start_phase(method.init(), now, clients)
-    uploads = method.train(state, now, clients)
+    state, uploads = method.train(state, now, clients)
     state = method.commit(state, now, uploads)
     assert now.class_counts.tolist() == [[7, 2, 0, 0], [0, 0, 0, 0], [0, 5, 7, 7]]
     assert_agree(state.heads["weight"][0], np.einsum("ky,kyd->yd", now.class_counts / 7, uploads.heads["weight"]))

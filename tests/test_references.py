@@ -7,8 +7,7 @@ import pytest
 import c2prompt_jax as c2
 from c2prompt_jax.engine import references
 from c2prompt_jax.engine.checkpoints import Checkpoints
-from c2prompt_jax.engine.experiment import build_method
-from c2prompt_jax.engine.simulation import Simulation
+from c2prompt_jax.engine.core import Engine
 from tests.toys import assert_agree, play, simulate, toy_config
 
 SGD = {"train__optimizer": "sgd", "train__learning_rate": 0.05}
@@ -24,13 +23,12 @@ def test_a_reference_is_the_task_run_alone(tmp_path):
     data = replace(
         experiment.data, plan=replace(experiment.data.plan, tasks=(task,), clients=1, phases=task.last_phase + 1)
     )
-    method = build_method(experiment.settings, data.timeline, experiment.weights.backbone.architecture)
-    alone = Simulation(replace(experiment, data=data, method=method))
+    alone = Engine(replace(experiment, data=data))
     first, last = play(alone, 1), play(alone, data.timeline.rounds)
     assert [accuracy[name][0] for name in ("one_round", "all_rounds")] == [
         alone.evaluate(s)["test"]["accuracy"][0] for s in (first, last)
     ]
-    stored = checkpoints.restore([method.init()] * len(together.timeline.tasks)).state[0]
+    stored = checkpoints.restore([alone.init().method] * len(together.timeline.tasks)).state[0]
     assert_agree((stored.pool, stored.heads), (last.method.pool, last.method.heads), 1e-3)
 
 

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import c2prompt_jax as c2
-from c2prompt_jax.engine import simulation
 from c2prompt_jax.engine.checkpoints import Checkpoints
+from c2prompt_jax.engine.core import Engine
 from tests.toys import ROOT, launch, simulate, toy_config, toy_flags
 
 
@@ -109,7 +109,7 @@ def test_killed_runs_end_like_an_unbroken_one(finished, tmp_path):
 
 
 def test_a_finished_run_only_prints(finished, copy, monkeypatch, capsys):
-    monkeypatch.delattr(simulation.Simulation, "round")
+    monkeypatch.delattr(Engine, "round")
     assert c2.run(toy_config(runtime__quiet=False, runtime__client_chunk=1), copy).report == finished.report
     assert "published" in capsys.readouterr().out
 
@@ -198,7 +198,7 @@ def test_a_non_finite_logit_is_named():
     state = running.init()
     heads = jax.tree.map(lambda leaf: leaf.at[1].set(np.inf), state.method.heads)
     with pytest.raises(c2.C2PromptError, match=r"A test logit .* is not finite after round 1"):
-        running.evaluate(simulation.RunState(2, replace(state.method, heads=heads)))
+        running.evaluate(c2.RunState(2, replace(state.method, heads=heads)))
 
 
 def test_a_folder_with_other_results_is_left_alone(tmp_path):

@@ -9,10 +9,8 @@ import jax
 import numpy as np
 
 import c2prompt_jax as c2
-from c2prompt_jax.config import resolve, set_field
-from c2prompt_jax.engine.clients import Journal
-from c2prompt_jax.engine.experiment import prepare_experiment
-from c2prompt_jax.engine.simulation import Simulation
+from c2prompt_jax.config import set_field
+from c2prompt_jax.engine.core import Engine
 
 ROOT = Path(__file__).parent.parent
 
@@ -47,13 +45,13 @@ def toy_flags(method="c2prompt"):
 
 
 def simulate(config, aggregator=None, data=None):
-    return Simulation(prepare_experiment(resolve(config), data), aggregator)
+    return Engine.of(config, aggregator, data)
 
 
 def play(simulation, rounds):
     state = simulation.init()
     for _ in range(rounds):
-        state = simulation.round(state, Journal())
+        state, _ = simulation.round(state)
     return state
 
 

@@ -31,7 +31,10 @@ class Embedding(nn.Module):
 
 
 class Block(nn.Module):
-    """A pre-norm block over tokens [B, S, D]. With `class_token_only` it computes just that row, [B, 1, D]."""
+    """A pre-norm block over tokens [B, S, D]. With `class_token_only` it computes just that row, [B, 1, D].
+
+    The first half of a `prefix` [B, L, D] goes before the projected keys, and its second half before the values.
+    """
 
     heads: int
     mlp_width: int
@@ -40,7 +43,7 @@ class Block(nn.Module):
     class_token_only: bool = False
 
     @nn.compact
-    def __call__(self, tokens: Array) -> Array:
+    def __call__(self, tokens: Array, prefix: Array | None = None) -> Array:
         width = tokens.shape[-1]
         dense = partial(nn.Dense, dtype=self.dtype)
         rows = slice(0, 1) if self.class_token_only else slice(None)
@@ -48,6 +51,9 @@ class Block(nn.Module):
         normed = LayerNorm(self.epsilon, name="attention_norm")(tokens)
         queries = dense(width, name="query")(normed[:, rows])
         keys, values = dense(width, name="key")(normed), dense(width, name="value")(normed)
+        if prefix is not None:
+            key_prefix, value_prefix = jnp.split(prefix.astype(keys.dtype), 2, axis=1)
+            keys, values = jnp.concatenate([key_prefix, keys], axis=1), jnp.concatenate([value_prefix, values], axis=1)
         tokens = tokens[:, rows] + dense(width, name="output")(attend(queries, keys, values, self.heads))
 
         expanded = dense(self.mlp_width, name="expand")(LayerNorm(self.epsilon, name="mlp_norm")(tokens))

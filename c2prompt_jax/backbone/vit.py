@@ -61,16 +61,26 @@ class Backbone:
         stack = take(self.blocks, slice(start, stop))
         return jax.lax.scan(lambda tokens, block: (self._apply_block(block, tokens), None), tokens, stack)[0]
 
-    def finish(self, tokens: Array, start: int, prompts: Mapping[int, Array] | None = None) -> Array:
+    def finish(
+        self,
+        tokens: Array,
+        start: int,
+        prompts: Mapping[int, Array] | None = None,
+        prefixes: Mapping[int, Array] | None = None,
+    ) -> Array:
         """The feature [B, D], from the input of block `start`.
 
-        `prompts` maps a block to tokens [B, L, D] that join the sequence before it, and stay.
+        `prompts` maps a block to tokens [B, L, D] that join the sequence before it, and stay. `prefixes` maps a
+        block to [B, L, D] that only its attention sees: the first half as keys, and the second as values.
         """
-        last = self.architecture.depth - 1
-        for block, prompt in sorted((prompts or {}).items()):
-            tokens = jnp.concatenate([self.advance(tokens, start, block), prompt], axis=1)
-            start = block
-        tokens = self._apply_block(self._block(last), self.advance(tokens, start, last), class_token_only=True)
+        last, prompts, prefixes = self.architecture.depth - 1, prompts or {}, prefixes or {}
+        for block in sorted({*prompts, *prefixes, last}):
+            tokens, start = self.advance(tokens, start, block), block
+            if block in prompts:
+                tokens = jnp.concatenate([tokens, prompts[block]], axis=1)
+            if block in prefixes or block == last:
+                tokens = self._apply_block(self._block(block), tokens, prefixes.get(block), block == last)
+                start += 1
         return jnp.asarray(LayerNorm(self.architecture.epsilon).apply({"params": self.final_norm}, tokens[:, 0]))
 
     def encode(self, pixels: Array, stop: int, extra_tokens: Array | None = None) -> Array:
@@ -94,13 +104,15 @@ class Backbone:
     def _block(self, index: int) -> PyTree:
         return self.blocks[index] if isinstance(self.blocks, tuple) else take(self.blocks, index)
 
-    def _apply_block(self, params: PyTree, tokens: Array, class_token_only: bool = False) -> Array:
+    def _apply_block(
+        self, params: PyTree, tokens: Array, prefix: Array | None = None, class_token_only: bool = False
+    ) -> Array:
         shape = self.architecture
         block = Block(shape.heads, shape.mlp_width, shape.epsilon, self.dtype, class_token_only)
-        return (jax.checkpoint(_apply, static_argnums=0) if self.remat else _apply)(block, params, tokens)
+        return (jax.checkpoint(_apply, static_argnums=0) if self.remat else _apply)(block, params, tokens, prefix)
 
 
 @partial(jax.jit, static_argnums=0)  # Jitted so that a block is traced once, however often it is used.
-def _apply(layer: Block | Embedding, params: PyTree, inputs: Array) -> Array:
+def _apply(layer: Block | Embedding, params: PyTree, *inputs: Array | None) -> Array:
     with jax.default_matmul_precision("highest" if layer.dtype == "float32" else "default"):
-        return jnp.asarray(layer.apply({"params": params}, inputs))
+        return jnp.asarray(layer.apply({"params": params}, *inputs))

@@ -13,8 +13,8 @@ def main(arguments: list[str]) -> None:
     settings = parse_with_config(parser, arguments)[1].settings
 
     from c2prompt_jax.engine.display import show_tasks
-    from c2prompt_jax.engine.experiment import check_data_settings, prepare_data
     from c2prompt_jax.engine.machine import plain_failures
+    from c2prompt_jax.engine.preparation import check_data_settings, prepare_data
 
     with audience(), plain_failures():
         check_data_settings(settings)

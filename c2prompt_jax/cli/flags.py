@@ -3,13 +3,10 @@
 import argparse
 import re
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from ml_collections import ConfigDict
-
-from c2prompt_jax import methods
-from c2prompt_jax.config import get_config, resolve, set_field, shipped_names
 from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.names import METHODS, shipped_names
 from c2prompt_jax.settings import Settings
 
 
@@ -25,7 +22,7 @@ class Parser(argparse.ArgumentParser):
 
 class Chosen(NamedTuple):
     name: str
-    config: ConfigDict
+    config: Any
     settings: Settings
 
 
@@ -34,7 +31,7 @@ def add_config_flags(parser: Parser) -> None:
         "--config",
         required=True,
         metavar="NAME[:METHOD]",
-        help=f"a config file, or one of: {', '.join(shipped_names())}. Methods: {', '.join(methods.NAMES)}",
+        help=f"a config file, or one of: {', '.join(shipped_names())}. Methods: {', '.join(METHODS)}",
     )
     parser.add_argument("--config.FIELD", metavar="VALUE", help="sets any field, as in --config.train.epochs=2")
     parser.add_argument("--yes", action="store_true", help="agree to a large download")
@@ -43,8 +40,14 @@ def add_config_flags(parser: Parser) -> None:
 def parse_with_config(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace, Chosen]:
     overrides, rest = split_overrides(arguments)
     flags = parser.parse_args(rest)
+
+    from c2prompt_jax.config import get_config, resolve, set_field  # This brings in JAX, which --help has no use for.
+
     name, method = split_method(flags.config)
     config = get_config(name, method)
+    overrides.sort(
+        key=lambda override: override[0] != "aggregator.rule"
+    )  # Its settings are fields only once it is set.
     for field, value in overrides + [("runtime.assume_yes", "true")] * flags.yes:
         set_field(config, field, value)
     return flags, Chosen(Path(name).stem, config, resolve(config))

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import c2prompt_jax as c2
 from c2prompt_jax.cli.flags import Chosen, Parser, add_config_flags, parse_with_config
-from c2prompt_jax.config import changed_fields
 
 
 def main(arguments: list[str]) -> None:
@@ -30,16 +29,18 @@ def main(arguments: list[str]) -> None:
     if flags.dry_run:
         from c2prompt_jax.engine.dry_run import dry_run  # The engine takes seconds to import, and --help should not.
 
-        dry_run(chosen.settings)
+        dry_run(chosen.config)
     else:
         c2.run(chosen.config, flags.workdir or default_workdir(chosen))
 
 
 def default_workdir(chosen: Chosen) -> Path:
     """The same settings find the same folder again, and other settings get their own."""
+    from c2prompt_jax.config import changed_fields
+
     changed = changed_fields(chosen.settings)
     changed.pop("evaluation.references", None)
-    for field in ("data.path", "backbone.name"):
+    for field in ("data.path", "backbone.name", "origin.workdir"):
         if field in changed and (path := Path(changed[field]).expanduser()).exists():
             changed[field] = os.path.relpath(path)
     digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()

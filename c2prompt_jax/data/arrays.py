@@ -13,6 +13,7 @@ from c2prompt_jax.data.dataset import Dataset
 from c2prompt_jax.data.decoding import to_rgb
 from c2prompt_jax.data.folders import classes_of, settle_splits
 from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.text import enumerate_names
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Arrays:
         test_images, test_labels: The test set. Without one, `data.test_share` of the images is set aside.
         class_names: The name of each label 0, 1, ...
         groups: [N]. Images of one group, such as a patient, stay on one side of every split that is made.
+        domains, test_domains: [N] names, for the `domains` scenario.
     """
 
     images: Any
@@ -33,6 +35,8 @@ class Arrays:
     test_labels: ArrayLike | None = None
     class_names: Sequence[str] | None = None
     groups: ArrayLike | None = None
+    domains: ArrayLike | None = None
+    test_domains: ArrayLike | None = None
 
 
 def as_image_list(images: Any, what: str) -> list[np.ndarray]:
@@ -69,8 +73,12 @@ def read(arrays: Arrays) -> Dataset:
     groups = (
         None if arrays.groups is None else np.array(_column(arrays.groups, "groups", len(train)) + [""] * len(test))
     )
+    domains = None
+    if arrays.domains is not None:
+        named = _column(arrays.domains, "domains", len(train)) + _column(arrays.test_domains, "test_domains", len(test))
+        domains = np.take(*enumerate_names(named))
     splits = settle_splits([Split.TRAIN] * len(train) + [Split.TEST] * len(test), "The arrays")
-    return Dataset(Catalogue(class_names, labels, splits, groups=groups), train + test, own=True)
+    return Dataset(Catalogue(class_names, labels, splits, groups=groups, domains=domains), train + test, own=True)
 
 
 def _column(values: ArrayLike | None, what: str, count: int) -> list[str]:

@@ -58,8 +58,8 @@ def settle_splits(splits: Sequence[Split], source: object) -> np.ndarray:
 
 def read(path: Path, cache: Path) -> Dataset:
     files = open_files(path, cache)
-    folders = _unwrapped({name: PurePosixPath(name).parts[:-1] for name in files if is_image(name) and "/" in name})
-    placed = _by_split(folders) or {name: (Split.UNDECIDED, parts) for name, parts in folders.items()}
+    folders = folders_of(files)
+    placed = by_split(folders) or {name: (Split.UNDECIDED, parts) for name, parts in folders.items()}
     placed = {name: (split, parts) for name, (split, parts) in placed.items() if parts}
     if not placed:
         raise C2PromptError(
@@ -67,21 +67,22 @@ def read(path: Path, cache: Path) -> Dataset:
             f"train/<class>/<image> with test/ or val/, or a CSV of path and label. "
             f"Images end in {', '.join(EXTENSIONS)}."
         )
-    _report_skipped(files, placed)
+    report_skipped(files, placed)
     _check_depth([parts for _, parts in placed.values()], path)
     class_names, labels = classes_of([parts[0] for _, parts in placed.values()], path)
     splits = settle_splits([split for split, _ in placed.values()], path)
     return Dataset(Catalogue(class_names, labels, splits), as_images(files, list(placed)), own=True)
 
 
-def _unwrapped(folders: Folders) -> Folders:
-    """Without the folders that only wrap everything else."""
+def folders_of(files: Files) -> Folders:
+    """Without those that only wrap everything else."""
+    folders = {name: PurePosixPath(name).parts[:-1] for name in files if is_image(name) and "/" in name}
     while len({parts[0] for parts in folders.values()}) == 1 and any(parts[1:] for parts in folders.values()):
         folders = {name: parts[1:] for name, parts in folders.items() if parts[1:]}
     return folders
 
 
-def _by_split(folders: Folders) -> dict[str, tuple[Split, tuple[str, ...]]]:
+def by_split(folders: Folders) -> dict[str, tuple[Split, tuple[str, ...]]]:
     """Each image's split and the folders below that, or nothing if the top folders are classes. One may be "train"."""
     tops = {parts[0] for parts in folders.values()}
     split_of = {top: split for top in tops if (split := _split_named(top)) is not None}
@@ -109,10 +110,11 @@ def _check_depth(folders: list[tuple[str, ...]], path: Path) -> None:
     if all(parts[1:] for parts in distinct) and len(inner) < len({parts[:2] for parts in distinct}):
         note(
             f"The classes are the top folders of {path}: {some(sorted({parts[0] for parts in distinct}))}. "
-            f"If you meant the folders inside them ({some(sorted(inner))}), give one top folder as data.path."
+            f"If you meant the folders inside them ({some(sorted(inner))}), give one top folder as data.path, "
+            "or set data.name=domain_folders."
         )
 
 
-def _report_skipped(files: Files, used: Container[str]) -> None:
+def report_skipped(files: Files, used: Container[str]) -> None:
     if skipped := [name for name in files if name not in used]:
         note(f"Skipped {len(skipped)} files that are not images in a class folder: {some(skipped)}.")

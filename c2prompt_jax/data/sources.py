@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from c2prompt_jax.catalogue import Catalogue, Split
-from c2prompt_jax.data import arrays, cifar, domainnet, fashion, folders, imagenet_r, table, tfds
+from c2prompt_jax.data import arrays, cifar, domain_folders, domainnet, fashion, folders, imagenet_r, table, tfds
 from c2prompt_jax.data.dataset import Dataset
 from c2prompt_jax.data.decoding import Form
 from c2prompt_jax.data.files import existing
@@ -17,6 +17,7 @@ from c2prompt_jax.settings import DataSettings, RuntimeSettings
 from c2prompt_jax.storage import cache_folder
 
 _KNOWN = {"cifar100": cifar, "domainnet": domainnet, "fashion_mnist_small": fashion, "imagenet_r": imagenet_r}
+_OWN = {"folder": "FOLDER, an archive or a CSV file", "domain_folders": "FOLDER of <domain>/<class>/<image>"}
 
 
 def check(settings: DataSettings) -> int | None:
@@ -24,12 +25,12 @@ def check(settings: DataSettings) -> int | None:
     name = tfds.plain_name(settings.name) if settings.name.startswith(tfds.PREFIX) else settings.name
     if settings.name.startswith(tfds.PREFIX):
         return _KNOWN[name].CLASS_COUNT if name in _KNOWN else None
-    if name not in (*_KNOWN, "folder"):
-        raise unknown("data.name", name, [*_KNOWN, "folder", f"{tfds.PREFIX}NAME"])
+    if name not in (*_KNOWN, *_OWN):
+        raise unknown("data.name", name, [*_KNOWN, *_OWN, f"{tfds.PREFIX}NAME"])
     if settings.path is not None:
         existing(settings.path)
-    elif name == "folder":
-        raise C2PromptError("Say where the images are: --config.data.path=FOLDER, an archive or a CSV file.")
+    elif name in _OWN:
+        raise C2PromptError(f"Say where the images are: --config.data.path={_OWN[name]}.")
     return _KNOWN[name].CLASS_COUNT if name in _KNOWN else None
 
 
@@ -43,6 +44,8 @@ def open_dataset(settings: DataSettings, runtime: RuntimeSettings, given: arrays
     if settings.name in _KNOWN:
         return _KNOWN[settings.name].read(settings, runtime)
     path = existing(str(settings.path))
+    if settings.name == "domain_folders":
+        return domain_folders.read(path, settings.domains, cache_folder(runtime))
     if path.is_file() and path.suffix.lower() in table.EXTENSIONS:
         return table.read(path)
     return folders.read(path, cache_folder(runtime))

@@ -1,4 +1,4 @@
-"""Orbax checkpoints of the latest two rounds. Each holds a pytree of arrays, a JSON record, and a checksum of both."""
+"""Orbax checkpoints by round. Each holds a pytree of arrays, a JSON record, any rule's memory, and checksums."""
 
 import hashlib
 import json
@@ -18,44 +18,50 @@ from c2prompt_jax.arrays import PyTree
 from c2prompt_jax.errors import C2PromptError, first_line
 from c2prompt_jax.messages import note
 
-FORMAT = 1
-_KEPT = 2
+FORMAT = 2
 
 
 class Checkpoint(NamedTuple):
     rounds_done: int
     state: PyTree
     record: Any
+    memory: PyTree = None
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.absolute()
+    def __init__(self, folder: Path, keep: int | None = 2) -> None:
+        self._folder, self._keep = folder.absolute(), keep
 
     def rounds(self) -> list[int]:
         """Of the finished saves, the latest first."""
         names = [entry.name for entry in self._folder.glob("round-*")]
         return sorted((int(name[6:]) for name in names if re.fullmatch(r"round-[0-9]{4,}", name)), reverse=True)
 
-    def save(self, rounds_done: int, state: PyTree, record: Any) -> None:
-        arrays = _named_arrays(jax.device_get(state))
-        notes = {"format": FORMAT, "record": record, "checksum": _checksum(arrays, record)}
+    def save(self, rounds_done: int, state: PyTree, record: Any, memory: PyTree = None) -> None:
+        arrays, remembered = (_named_arrays(tree) for tree in jax.device_get((state, [memory])))
+        checksums = {"checksum": _checksum(arrays, record), "memory_checksum": _checksum(remembered, None)}
+        notes = {"format": FORMAT, "record": record, **checksums}
         try:
             with _orbax() as (ocp, checkpointer):
-                items = ocp.args.Composite(state=ocp.args.StandardSave(arrays), notes=ocp.args.JsonSave(notes))
+                trees = {
+                    name: ocp.args.StandardSave(tree)
+                    for name, tree in (("state", arrays), ("memory", remembered))
+                    if tree
+                }
+                items = ocp.args.Composite(**trees, notes=ocp.args.JsonSave(notes))
                 checkpointer.save(self._path(rounds_done), items, force=True)
         except Exception as error:  # TensorStore reports a full disk as a ValueError.
             self._remove_all_but([number for number in self.rounds() if number < rounds_done])
             full = "No space left" in str(error)
             reason = "the disk is full" if full else first_line(error)
             raise C2PromptError(f"Could not save a checkpoint in {self._folder}: {reason}.") from error
-        self._remove_all_but([number for number in self.rounds() if number <= rounds_done][:_KEPT])
+        self._remove_all_but([number for number in self.rounds() if number <= rounds_done][: self._keep])
 
-    def restore(self, template: PyTree) -> Checkpoint | None:
+    def restore(self, template: PyTree, memory: PyTree = None) -> Checkpoint | None:
         """The latest sound checkpoint, in the structure and shapes of `template`. None if there are no checkpoints."""
         for number in self.rounds():
             try:
-                return self._read(number, template)
+                return self._read(number, template, memory)
             except C2PromptError:
                 raise
             except Exception as error:  # Damage shows as whatever the reader of the damaged file raises.
@@ -66,18 +72,33 @@ class Checkpoints:
             )
         return None
 
-    def _read(self, number: int, template: PyTree) -> Checkpoint:
-        blank = _named_arrays(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), template))
+    def read(self, number: int, template: PyTree, memory: PyTree = None) -> Checkpoint:
+        try:
+            return self._read(number, template, memory)
+        except C2PromptError:
+            raise
+        except Exception as error:
+            raise C2PromptError(f"{self._path(number)} is damaged ({type(error).__name__}).") from error
+
+    def _read(self, number: int, template: PyTree, memory: PyTree) -> Checkpoint:
         with _orbax() as (ocp, checkpointer):
-            notes = checkpointer.restore(self._path(number), ocp.args.Composite(notes=ocp.args.JsonRestore())).notes
+
+            def restore(item: str, arguments: Any) -> Any:
+                return checkpointer.restore(self._path(number), ocp.args.Composite(**{item: arguments}))[item]
+
+            def tree(item: str, like: PyTree, record: Any, checksum: str) -> PyTree:
+                blank = _named_arrays(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like))
+                if not blank:
+                    return like
+                arrays = restore(item, ocp.args.StandardRestore(blank))
+                if _checksum(arrays, record) != notes[checksum]:
+                    raise ValueError("The checksum does not match.")
+                return jax.tree.unflatten(jax.tree.structure(like), [jnp.asarray(arrays[name]) for name in blank])
+
+            notes = restore("notes", ocp.args.JsonRestore())
             require_known_format(notes, FORMAT, self._path(number))
-            arrays = checkpointer.restore(
-                self._path(number), ocp.args.Composite(state=ocp.args.StandardRestore(blank))
-            ).state
-        if _checksum(arrays, notes["record"]) != notes["checksum"]:
-            raise ValueError("The checksum does not match.")
-        state = jax.tree.unflatten(jax.tree.structure(template), [jnp.asarray(arrays[name]) for name in blank])
-        return Checkpoint(number, state, notes["record"])
+            state = tree("state", template, notes["record"], "checksum")
+            return Checkpoint(number, state, notes["record"], *tree("memory", [memory], None, "memory_checksum"))
 
     def _path(self, number: int) -> Path:
         return self._folder / f"round-{number:04}"
@@ -118,5 +139,5 @@ def _named_arrays(tree: PyTree) -> dict[str, np.ndarray]:
 def _checksum(arrays: dict[str, np.ndarray], record: Any) -> str:
     digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
     for name in sorted(arrays):
-        digest.update(np.ascontiguousarray(arrays[name]).data)
+        digest.update(np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()

@@ -1,51 +1,24 @@
-"""The two operations that methods build on, run over chunks of clients."""
+"""The operations that methods build on, run over chunks of clients."""
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import contextmanager
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 
 from c2prompt_jax.arrays import PyTree, take
 from c2prompt_jax.engine import steps
 from c2prompt_jax.engine.devices import chunks_of, over_clients
+from c2prompt_jax.engine.journal import Journal, Ledger
+from c2prompt_jax.engine.rehearsal import RehearsedClients
 from c2prompt_jax.engine.schedule import Schedule, draw_schedule
-from c2prompt_jax.engine.shelf import Shelf
+from c2prompt_jax.engine.shelf import Shelf, Stock
 from c2prompt_jax.engine.steps import Client, Descent, Feed, Fold, Segment
 from c2prompt_jax.errors import C2PromptError
 from c2prompt_jax.methods.interface import Federation, LabelTokens, Objective, Recipe, Round, Trained
 from c2prompt_jax.seeds import random_for
-
-
-@dataclass
-class Journal:
-    """What happened in one round."""
-
-    on_progress: Callable[[str, float], None] = lambda purpose, share: None
-    bytes_up: int = 0
-    bytes_down: int = 0
-    losses: list[dict[str, Any]] = field(default_factory=list)  # One entry for each purpose and client.
-    diagnostics: dict[str, Any] = field(default_factory=dict)
-    seconds: dict[str, float] = field(default_factory=dict)  # Of the clients' work, by purpose.
-
-
-class Ledger:
-    """The part of `methods.interface.Clients` that needs no images."""
-
-    def __init__(self, now: Round, journal: Journal) -> None:
-        self._now, self._journal = now, journal
-
-    def count_traffic(self, up: int = 0, down: int = 0, who: np.ndarray | None = None) -> None:
-        count = int(self._taking_part(who).sum())
-        self._journal.bytes_up += count * int(up)
-        self._journal.bytes_down += count * int(down)
-
-    def _taking_part(self, who: np.ndarray | None) -> np.ndarray:
-        return self._now.active if who is None else who & self._now.active
 
 
 class VmappedClients(Ledger):
@@ -54,6 +27,7 @@ class VmappedClients(Ledger):
     def __init__(self, shelf: Shelf, federation: Federation, now: Round, journal: Journal) -> None:
         super().__init__(now, journal)
         self._shelf, self._federation = shelf, federation
+        self._nobody = RehearsedClients(shelf.frozen.backbone, federation, now, journal)
         self._execution, self._devices = shelf.execution, shelf.execution.devices
 
     def sum(
@@ -64,18 +38,34 @@ class VmappedClients(Ledger):
         who: np.ndarray | None = None,
         combine: Callable[[PyTree, PyTree], PyTree] | None = None,
     ) -> PyTree:
-        clients, schedules = self._prepare(purpose, who, Client(self._class_masks(), own), epochs=1)
-        fold = self._devices.put(
-            Fold(function if isinstance(function, Partial) else Partial(function), combine or steps.add)
-        )
-        totals = None
-        for chunk, client, segments in self._chunks(purpose, clients, schedules):
-            so_far = None
-            for segment, feed in segments:
-                part = self._run(steps.total, self._shelf.tables_for(clients), (fold, segment), (client, feed))
-                so_far = part if so_far is None else self._run(steps.join_totals, {}, fold, (so_far, part))
-            totals = self._collect(totals, chunk, so_far)
+        if not self._taking_part(who).any():
+            return self._nobody.sum(purpose, function, own)
+        fold, totals = self._devices.put(Fold(steps.as_pytree(function), combine or steps.add)), None
+        with self._working(purpose, who, Client(self._class_masks(), own)) as (clients, stocks):
+            schedules = self._schedules(purpose, {client: stock.shapes for client, stock in stocks.items()}, 1)
+            for chunk, client, segments in self._chunks(purpose, clients, schedules, self._execution.lanes):
+                so_far = None
+                for segment, feed in segments:
+                    part = self._run(steps.total, self._shelf.tables_for(clients), (fold, segment), (client, feed))
+                    so_far = part if so_far is None else self._run(steps.join_totals, {}, fold, (so_far, part))
+                totals = self._collect(totals, chunk, so_far)
         return totals
+
+    def pool(
+        self, purpose: str, function: Callable[..., PyTree], own: PyTree = None, who: np.ndarray | None = None
+    ) -> PyTree:
+        fold, total = self._devices.put(Fold(steps.as_pytree(function), steps.add)), None
+        who = self._now.joining if who is None else who
+        with self._working(purpose, who, Client(self._class_masks(), own)) as (clients, stocks):
+            arriving = {client: stock.shapes[: stock.arriving] for client, stock in stocks.items() if stock.arriving}
+            if not arriving:
+                return self._nobody.pool(purpose, function, own)
+            for _, client, segments in self._chunks(purpose, clients, self._schedules(purpose, arriving, 1), lanes=1):
+                for segment, feed in segments:
+                    part = self._run(steps.total, self._shelf.tables_for(clients), (fold, segment), (client, feed))
+                    part = jax.tree.map(lambda leaf: leaf.sum((0, 1), dtype=float), self._devices.fetch(part))
+                    total = part if total is None else jax.tree.map(np.add, total, part)
+        return total
 
     def minimise(
         self,
@@ -87,18 +77,33 @@ class VmappedClients(Ledger):
         who: np.ndarray | None = None,
         label_tokens: LabelTokens | None = None,
     ) -> Trained:
+        if not self._taking_part(who).any():
+            return self._nobody.minimise(purpose, objective, params, recipe, own)
         tokens, probability = label_tokens or (None, 0.0)
-        clients, schedules = self._prepare(
-            purpose, who, Client(self._class_masks(), own, params, tokens), recipe.epochs, recipe.steps
-        )
+        with self._working(purpose, who, Client(self._class_masks(), own, params, tokens)) as (clients, stocks):
+            shapes = {client: stock.shapes for client, stock in stocks.items()}
+            schedules = self._schedules(purpose, shapes, recipe.epochs, recipe.steps)
+            return self._descend(purpose, objective, recipe, clients, schedules, probability)
+
+    def _descend(
+        self,
+        purpose: str,
+        objective: Objective,
+        recipe: Recipe,
+        clients: Client,
+        schedules: dict[int, Schedule],
+        token_probability: float,
+    ) -> Trained:
         descent = self._devices.put(Descent(objective, recipe.learning_rate, recipe.optimizer))
         tables = self._shelf.tables_for(clients)
-        if self._execution.keeps_targets(recipe.epochs, with_tokens=tokens is not None):
+        if self._execution.keeps_targets(recipe.epochs, with_tokens=clients.label_tokens is not None):
             tables = tables | self._shelf.targets(descent.objective, list(schedules), clients)
 
         trained, tallies = jax.tree.map(np.array, clients.start), None
         mean_losses = np.zeros(self._federation.clients, np.float32)
-        for chunk, client, segments in self._chunks(purpose, clients, schedules, probability):
+        for chunk, client, segments in self._chunks(
+            purpose, clients, schedules, self._execution.lanes, token_probability
+        ):
             carry, tally, losses = self._run(steps.start_optimiser, {}, descent, client.start), None, []
             for segment, feed in segments:
                 carry, by_step, part = self._run(steps.descend, tables, (descent, segment), (client, carry, feed))
@@ -117,33 +122,32 @@ class VmappedClients(Ledger):
     def _class_masks(self) -> PyTree:
         return self._federation.class_mask[self._now.task_ids]
 
-    def _prepare(
-        self, purpose: str, who: np.ndarray | None, clients: Client, epochs: int, step_count: int | None = None
-    ) -> tuple[Client, dict[int, Schedule]]:
-        who = self._taking_part(who)
-        clients = jax.tree.map(np.asarray, clients)
+    @contextmanager
+    def _working(
+        self, purpose: str, who: np.ndarray | None, clients: Client
+    ) -> Iterator[tuple[Client, dict[int, Stock]]]:
+        """Times the work, and yields the clients' values on the host and the images of those who take part."""
+        who, clients, started = self._taking_part(who), jax.tree.map(np.asarray, clients), time.monotonic()
         self._journal.on_progress(purpose, 0)
-        self._started = time.monotonic()
         self._shelf.restock(self._now.holding_ids, who, clients)
+        yield clients, {client: self._shelf.stock[client] for client in np.flatnonzero(who).tolist()}
+        self._journal.seconds[purpose] = self._journal.seconds.get(purpose, 0) + time.monotonic() - started
+
+    def _schedules(
+        self, purpose: str, shapes: dict[int, np.ndarray], epochs: int, step_count: int | None = None
+    ) -> dict[int, Schedule]:
         seed, train, batch_size = self._federation.seed, self._federation.train, self._execution.batch_size
-        return clients, {
-            client: draw_schedule(
-                (seed, purpose, self._now.number, client),
-                self._shelf.stock[client].shapes,
-                train,
-                batch_size,
-                epochs,
-                step_count,
-            )
-            for client in np.flatnonzero(who).tolist()
+        return {
+            client: draw_schedule((seed, purpose, self._now.number, client), own, train, batch_size, epochs, step_count)
+            for client, own in shapes.items()
         }
 
     def _chunks(
-        self, purpose: str, clients: Client, schedules: dict[int, Schedule], token_probability: float = 0.0
+        self, purpose: str, clients: Client, schedules: dict[int, Schedule], lanes: int, token_probability: float = 0.0
     ) -> Iterator[tuple[np.ndarray, Client, Iterator[tuple[Segment, Feed]]]]:
         """Each chunk, its clients' own values, and its steps in segments of a fixed shape."""
         lengths = {client: len(schedule.positions) for client, schedule in schedules.items()}
-        chunks = chunks_of(lengths, self._devices.rows, self._execution.lanes)
+        chunks = chunks_of(lengths, self._devices.rows, lanes)
         chunk_lengths = [max(lengths.get(client, 0) for client in chunk.flat) for chunk in chunks]
         size = self._execution.segment_steps
         # One draw for all clients: a draw for each would make vmap run both branches.
@@ -170,7 +174,6 @@ class VmappedClients(Ledger):
                 take(clients, np.where(chunk < 0, chunk.max(), chunk)), self._devices.chunk_sharding()
             )
             yield chunk, own, segments(chunk, length, sum(chunk_lengths[:position]))
-        self._journal.seconds[purpose] = self._journal.seconds.get(purpose, 0) + time.monotonic() - self._started
 
     def _window(self, schedules: list[Schedule | None], chunk_shape: tuple[int, ...], start: int) -> Schedule:
         """A segment of the lanes' schedules, padded to [row, lane, step, micro-batch, B]."""

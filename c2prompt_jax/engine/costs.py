@@ -12,12 +12,13 @@ from jax import ShapeDtypeStruct as Shape
 
 from c2prompt_jax.arrays import PyTree, size_in_bytes, take
 from c2prompt_jax.engine import inference, steps
-from c2prompt_jax.engine.clients import Journal
+from c2prompt_jax.engine.core import Engine
 from c2prompt_jax.engine.devices import over_clients
 from c2prompt_jax.engine.execution import Execution
 from c2prompt_jax.engine.experiment import Experiment
+from c2prompt_jax.engine.journal import Journal
+from c2prompt_jax.engine.members import respondents_of
 from c2prompt_jax.engine.rehearsal import RehearsedClients
-from c2prompt_jax.engine.rounds import Server
 from c2prompt_jax.engine.steps import Client, Descent, Feed, Frozen, Segment
 from c2prompt_jax.methods.interface import LabelTokens, Objective, Recipe, Round, Trained
 
@@ -31,23 +32,28 @@ class Costs:
     state_bytes: int = 0
 
 
-def estimate_costs(experiment: Experiment, execution: Execution) -> Costs:
+def estimate_costs(engine: Engine, execution: Execution | None = None) -> Costs:
     """Plays every round with clients that count instead of computing. Padding and reference runs are left out."""
-    costs, timeline = Costs(), experiment.data.timeline
-    tracer, server = Tracer(experiment, execution), Server(experiment.method, timeline)
-    state = experiment.method.init()
-    for number in range(timeline.rounds):
-        state, _ = server.play(state, number, partial(_CountingClients, tracer, costs))
-    costs.state_bytes = size_in_bytes(state)
+    experiment, execution = engine.experiment, execution or engine.execution
+    costs, timeline, tracer = Costs(), experiment.data.timeline, Tracer(experiment, execution)
+    state = engine.init()
+    first_phase = state.rounds_done // timeline.rounds_per_phase
+    while state.rounds_done < timeline.rounds:
+        state, _ = engine.arrangement.play(state, partial(_CountingClients, tracer, costs))
+    costs.state_bytes = size_in_bytes((state.method, state.rule))
 
-    trained = sum(len(holding.rows) for holding in experiment.data.plan.holdings) * execution.views
-    costs.flops["kept views"] = trained * tracer.view_flops()
-    predictor = experiment.method.predictor(state, timeline.round(timeline.rounds - 1))
-    encoding, prediction = tracer.test_flops(predictor)
-    passes = 2 if experiment.settings.evaluation.task_free else 1
-    for task in timeline.tasks:
-        tests = timeline.phases - task.first_phase
-        costs.flops["testing"] += (task.test_images + task.validation_images) * (encoding + tests * passes * prediction)
+    trained = sum(
+        len(holding.rows) for holding in experiment.trained_plan.holdings if holding.last_phase >= first_phase
+    )
+    costs.flops["kept views"] = trained * execution.views * tracer.view_flops()
+    respondents = respondents_of(experiment.members, state.method, timeline.rounds - 1)
+    encoding, prediction = tracer.test_flops(respondents[0].predictor)
+    passes = (1 + experiment.settings.evaluation.task_free) if timeline.task_known else len(respondents)
+    tested = [(task.test_images + task.validation_images, task.first_phase) for task in timeline.tasks]
+    for images, start in [*tested, (len(experiment.data.plan.held_out), 0)]:
+        costs.flops["testing"] += images * (
+            encoding + (timeline.phases - max(start, first_phase)) * passes * prediction
+        )
     return costs
 
 
@@ -57,7 +63,7 @@ class Tracer:
     def __init__(self, experiment: Experiment, execution: Execution) -> None:
         self.experiment, self.execution = experiment, execution
         backbone, block = experiment.weights.backbone, experiment.method.first_block
-        self.federation = experiment.data.timeline.federation(experiment.settings, backbone.architecture)
+        self.federation = experiment.method.federation
         self.frozen, self._unrolled = (
             Frozen(jax.eval_shape(lambda net, how=how: net.prepared(*how), backbone), block)
             # The compiler counts a loop's body once, so operations are counted on unrolled blocks.
@@ -155,6 +161,16 @@ class _CountingClients(RehearsedClients):
         who: np.ndarray | None = None,
         combine: Callable[[PyTree, PyTree], PyTree] | None = None,
     ) -> PyTree:
+        self._count_pass(purpose, function, own, who)
+        return super().sum(purpose, function, own, who, combine)
+
+    def pool(
+        self, purpose: str, function: Callable[..., PyTree], own: PyTree = None, who: np.ndarray | None = None
+    ) -> PyTree:
+        self._count_pass(purpose, function, own, self._now.joining if who is None else who)
+        return super().pool(purpose, function, own, who)
+
+    def _count_pass(self, purpose: str, function: Callable[..., PyTree], own: PyTree, who: np.ndarray | None) -> None:
         def work(frozen: Frozen, tables: steps.Tables, client: Client, feed: Feed) -> PyTree:
             return function(frozen.backbone, client.own, steps.observe(frozen, tables, client, feed))
 
@@ -162,7 +178,6 @@ class _CountingClients(RehearsedClients):
         self._costs.flops[purpose] += int(self._images(who).sum()) * tracer.flops(
             purpose, work, tracer.tables(1), client, tracer.feed(1)
         )
-        return super().sum(purpose, function, own, who, combine)
 
     def minimise(
         self,

@@ -1,6 +1,7 @@
 """What a run prints: its plan, a line for each round and phase, and the closing table."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,21 +13,27 @@ from c2prompt_jax.engine.execution import Execution, image_steps
 from c2prompt_jax.engine.experiment import Experiment
 from c2prompt_jax.engine.timeline import Timeline
 from c2prompt_jax.messages import duration, say, some
+from c2prompt_jax.methods.interface import TRAINING
 
 _TASKS_SHOWN = 15
+_BOUNDS = {"alone": "each client alone, with nothing shared", "central": "all images at one client"}
+_AVERAGES = {"class_incremental": "FAA", "domains": "ACC"}
 _METRICS = {"avg": "Avg", "aia": "AIA", "fm": "FM", "ft": "FT", "bt": "BT", "ct": "CT", "fgt": "FGT"}
 
 
 def show_plan(experiment: Experiment, execution: Execution) -> None:
-    settings, plan, backbone = experiment.settings, experiment.data.plan, experiment.settings.backbone
+    settings, plan, backbone = experiment.settings, experiment.trained_plan, experiment.settings.backbone
     kinds = Counter(device.device_kind for device in execution.devices.mesh.devices.flat)
     devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
     at_once = min(plan.clients, execution.lanes * execution.devices.rows)
     say(f"Devices: {devices}, in {execution.precision}, {at_once} of {plan.clients} clients at a time")
-    say(f"Method: {settings.method.name} on {backbone.name} at {backbone.image_size} px, seed {settings.seed}")
+    rule = f" with {name}" if (name := settings.aggregator.to_dict()["rule"]) else ""
+    say(f"Method: {settings.method.name}{rule} on {backbone.name} at {backbone.image_size} px, seed {settings.seed}")
+    if settings.federation.mode != "federated":
+        say(f"Bound: {_BOUNDS[settings.federation.mode]}. No client is sampled, drops out or is faulty.")
     say(
-        f"Plan: {len(plan.tasks)} tasks, {plan.phases} phases of {plan.rounds_per_phase} rounds, "
-        f"{image_steps(plan, settings.train):,} image-steps"
+        f"Plan: {len(experiment.data.plan.tasks)} tasks, {plan.phases} phases of {plan.rounds_per_phase} rounds, "
+        f"{image_steps(plan, settings.train) * experiment.method.trains:,} image-steps"
     )
     show_tasks(experiment.data.timeline)
 
@@ -42,32 +49,50 @@ def show_tasks(timeline: Timeline) -> None:
     say(table)
 
 
+def within_round(report: Callable[..., None], number: int, title: str, width: float) -> Callable[[str, float], None]:
+    """Moves a bar that counts rounds by `width` over a round's local training, and names the other work."""
+    return lambda purpose, share: report(number + width * share * (purpose == TRAINING), f"{title}: {purpose}")
+
+
 def show_round(entry: dict[str, Any], rounds: int, seconds_left: float | None) -> None:
     loss = "" if entry["loss"] is None else f"loss {entry['loss']:.3f}, "
     title = f"Round {entry['round']} ({entry['round'] + 1} of {rounds})"
     left = "" if seconds_left is None else f", about {duration(seconds_left)} left"
+    left += f"; left out client {some(entry['left_out'])}" if entry["left_out"] else ""
     say(f"{title}: {loss}{entry['seconds']:.1f} s{left}")
 
 
 def show_phase(phase: int, scores: dict[str, Score]) -> None:
     started = [accuracy for accuracy in scores["test"]["accuracy"] if accuracy is not None]
     by_task = some((f"{accuracy:.1f}" for accuracy in started), _TASKS_SHOWN)
-    say(f"Phase {phase}: accuracy {np.mean(started):.2f} (by task: {by_task})")
+    held_out = f", held out {scores['held_out']['accuracy']:.2f}" if "held_out" in scores else ""
+    say(f"Phase {phase}: accuracy {np.mean(started):.2f} (by task: {by_task}){held_out}")
 
 
 def show_results(report: dict[str, Any]) -> None:
-    rows = {f"Test ({convention})": metrics for convention, metrics in report["metrics"].items()}
-    others = {"Test, task not given": report["task_free"], "Validation": report["validation"]}
-    rows |= {f"{title} (defined)": section["metrics"]["defined"] for title, section in others.items() if section}
-    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
-    for title in _METRICS.values():
+    task_known = report.get("task_known", True)
+    told = "task given" if task_known else "no task"
+    rows = {f"Test, {told} ({convention})": metrics for convention, metrics in report["metrics"].items()}
+    others = {"Test, no task": task_known and report["task_free"], f"Validation, {told}": report["validation"]}
+    rows |= {title: section["metrics"]["defined"] for title, section in others.items() if section}
+    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, padding=0)
+    for title in (_METRICS | ({} if task_known else {"avg": _AVERAGES[report["config"]["scenario"]["name"]]})).values():
         table.add_column(title, justify="right", no_wrap=True)
     for title, metrics in rows.items():
-        table.add_row(title, *("-" if metrics[name] is None else f"{metrics[name]:.2f}" for name in _METRICS))
+        table.add_row(title, *(_figure(metrics[name]) for name in _METRICS))
     say(table)
     balanced, pooled = np.mean(report["balanced_accuracy"][-1]), report["pooled_accuracy"][-1]
     say(f"Test accuracy is {balanced:.2f} balanced over classes, and {pooled:.2f} pooled over images.")
-    if report["references"] is None:
+    if report["config"]["scenario"]["name"] == "domains":
+        for client, metrics in enumerate(report["client_metrics"][:_TASKS_SHOWN]):
+            say(f"Client {client}, on its own domains: ACC {_figure(metrics['acc'])}, FGT {_figure(metrics['fgt'])}")
+    if held_out := report.get("held_out"):
+        say(f"On the held-out domain, {held_out['name']}, accuracy is {held_out['accuracy'][-1]:.2f}.")
+    if report["references"] is None and report["config"].get("federation", {}).get("mode") not in _BOUNDS:
         say("FT and CT need each task trained alone: add --config.evaluation.references=true.")
     up, down = (report["bytes"][way] / 1e6 for way in ("up", "down"))
     say(f"Sent {up:,.1f} MB up and {down:,.1f} MB down. Took {duration(report['timings']['total'])}.")
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"

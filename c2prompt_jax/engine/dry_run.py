@@ -2,24 +2,25 @@
 
 from typing import Any
 
+from ml_collections import ConfigDict
+
 from c2prompt_jax.engine import display
+from c2prompt_jax.engine.core import Engine
 from c2prompt_jax.engine.costs import estimate_costs
-from c2prompt_jax.engine.execution import choose_execution
-from c2prompt_jax.engine.experiment import prepare_experiment
 from c2prompt_jax.engine.machine import plain_failures
 from c2prompt_jax.messages import audience, say
-from c2prompt_jax.settings import Settings
 
 
-def dry_run(settings: Settings) -> None:
+def dry_run(config: ConfigDict) -> None:
     with audience(), plain_failures():
-        experiment = prepare_experiment(settings)
-        execution = choose_execution(experiment.workload(experiment.data.plan), settings.runtime)
+        engine = Engine.of(config)
+        experiment, execution = engine.experiment, engine.execution
         display.show_plan(experiment, execution)
-        costs = estimate_costs(experiment, execution)
+        costs = estimate_costs(engine)
 
         batches = f"{execution.batch_size} images in micro-batches of {execution.micro_batch}"
-        say(f"Steps: {', '.join(f'{count:,} of {purpose}' for purpose, count in costs.steps.items())}; {batches}")
+        steps = ", ".join(f"{count:,} of {purpose}" for purpose, count in costs.steps.items())
+        say(f"Steps: {steps or 'none'}; {batches}")
         parts = ", ".join(f"{purpose} {flops / 1e12:,.3f}" for purpose, flops in costs.flops.most_common() if flops)
         say(f"Compute: {costs.flops.total() / 1e12:,.3f} TFLOP ({parts})")
         say(f"Traffic: {_size(costs.journal.bytes_up)} up, {_size(costs.journal.bytes_down)} down")

@@ -9,11 +9,10 @@ import numpy as np
 from c2prompt_jax.arrays import Array
 from c2prompt_jax.engine import inference
 from c2prompt_jax.engine.execution import Execution
-from c2prompt_jax.engine.experiment import PreparedData
+from c2prompt_jax.engine.inference import Respondent
+from c2prompt_jax.engine.preparation import PreparedData
 from c2prompt_jax.engine.steps import Frozen
-from c2prompt_jax.engine.timeline import Timeline
 from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.methods.interface import Predictor, Round
 from c2prompt_jax.scenarios.plan import join
 
 Score = dict[str, Any]
@@ -31,40 +30,71 @@ class Evaluator:
         self._keeps_queries = query_bytes <= execution.test_bytes
         self._hidden_bytes = execution.test_bytes - query_bytes if frozen.first_block else 0
 
+    @property
+    def splits(self) -> list[str]:
+        return ["test", "validation"] if any(len(task.validation) for task in self._data.plan.tasks) else ["test"]
+
     def scores(
-        self, predictor: Predictor, now: Round, task_free: bool, report: Callable[[float], None]
+        self, respondents: list[Respondent], task_free: bool, report: Callable[[float], None]
     ) -> dict[str, Score]:
-        """A score for `test` and any `validation` data and, with `task_free`, each again as `..._task_free`."""
-        plan, timeline = self._data.plan, self._data.timeline
-        splits = ["test", "validation"] if any(len(task.validation) for task in plan.tasks) else ["test"]
-        started = np.flatnonzero(now.started_tasks).tolist()
-        predictor = self._execution.devices.put(predictor)
-        scores = {}
-        for split in splits:
-            rows = [getattr(plan.tasks[task], split) for task in started]
-            guesses = []
-            for task in started:
-                report((splits.index(split) + task / len(started)) / len(splits))
-                guesses.append(self.guess(predictor, timeline, now, rows[task], [task, None] if task_free else [task]))
-            for suffix, by_task in zip(("", "_task_free"), zip(*guesses, strict=True), strict=False):
-                scores[split + suffix] = self._score(rows, list(by_task))
+        scores: dict[str, Score] = {}
+        for index, split in enumerate(self.splits):
+            within = partial(lambda done, share: report((done + share) / len(self.splits)), index)
+            scores |= self.split_scores(respondents, split, task_free, within)
+        if len(unseen := self._data.plan.held_out):
+            guesses = self.guess([(respondent, None) for respondent in self._placed(respondents)], unseen)
+            scores["held_out"] = {
+                "name": self._data.plan.held_out_name,
+                "accuracy": self.accuracy(np.tile(unseen, len(guesses)), join(guesses)),
+            }
         return scores
 
-    def guess(
-        self, predictor: Predictor, timeline: Timeline, now: Round, rows: np.ndarray, tasks: list[int | None]
-    ) -> list[np.ndarray]:
-        """The real class that each image is given, once for each of `tasks`."""
-        guesses: list[list[np.ndarray]] = [[] for _ in tasks]
+    def split_scores(
+        self,
+        respondents: list[Respondent],
+        split: str,
+        task_free: bool,
+        report: Callable[[float], None] = lambda share: None,
+    ) -> dict[str, Score]:
+        """Several respondents are clients alone, and a score is their mean.
+
+        Where tasks are known, each answers for its own. Otherwise each answers for all, as the server would have to.
+        """
+        plan, respondents = self._data.plan, self._placed(respondents)
+        tasks = [task for task in plan.tasks if task.first_phase <= respondents[0].phase]
+        told = {split: plan.task_known} | ({f"{split}_task_free": False} if task_free and plan.task_known else {})
+        rows: list[np.ndarray] = []
+        guesses: dict[str, list[np.ndarray]] = {name: [] for name in told}
+        by_client: dict[str, dict[str, float | None]] = {}
+        for index, task in enumerate(tasks):
+            report(index / len(tasks))
+            asked = [each for each in respondents if each.own_tasks[index] >= 0 or not plan.task_known]
+            questions = [(each, index if is_told else None) for is_told in told.values() for each in asked]
+            answers = self.guess(questions, getattr(task, split))
+            rows.append(np.tile(getattr(task, split), len(asked)))
+            for position, name in enumerate(told):
+                guesses[name].append(join(answers[position * len(asked) : (position + 1) * len(asked)]))
+            for each, answer in zip(asked, answers, strict=False):
+                if each.client is not None:
+                    by_client.setdefault(str(each.client), {})[str(index)] = self.accuracy(getattr(task, split), answer)
+        scores = {name: self._score(rows, guessed) for name, guessed in guesses.items()}
+        return scores | {split: scores[split] | {"by_client": by_client}} if by_client else scores
+
+    def guess(self, questions: list[tuple[Respondent, int | None]], rows: np.ndarray) -> list[np.ndarray]:
+        """The real class that each image is given, by each respondent when it is told that task."""
+        timeline, guesses = self._data.timeline, [list[np.ndarray]() for _ in questions]
         for hidden, query, count in self._batches(rows):
-            for task, so_far in zip(tasks, guesses, strict=True):
-                padded = inference.predict(self._frozen, predictor, hidden, query, task)
-                logits = self._execution.devices.fetch(padded)[:count]
+            for (respondent, task), so_far in zip(questions, guesses, strict=True):
+                logits = self._execution.devices.fetch(respondent.logits(self._frozen, hidden, query, task))[:count]
                 if not np.isfinite(logits).all():
                     told = "without a task" if task is None else f"of task {task}"
-                    raise C2PromptError(f"A test logit {told} is not finite after round {now.number}.")
-                best = inference.mask_unlearned(logits, timeline, now.phase, task).argmax(1)
+                    raise C2PromptError(f"A test logit {told} is not finite in phase {respondent.phase}.")
+                best = respondent.columns(logits, timeline, task).argmax(1)
                 so_far.append(best if task is None else timeline.task_classes[task, best])
         return [join(parts) for parts in guesses]
+
+    def _placed(self, respondents: list[Respondent]) -> list[Respondent]:
+        return [each._replace(predictor=self._execution.devices.put(each.predictor)) for each in respondents]
 
     def release(self) -> None:
         """Gives up the memory of the kept first-block inputs, for good."""

@@ -30,6 +30,7 @@ class Workload(NamedTuple):
     image_shape: tuple[int, int]  # Of a stored training image.
     first_block: int
     label_tokens: int
+    largest_test: int
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ def choose_execution(work: Workload, runtime: RuntimeSettings, platform: str | N
         capacity=capacity,
         views=_VIEWS[work.train.augment],
         kept=kept,
-        test_batch=_round_up(_even_part(max(len(task.test) for task in plan.tasks), test_images), devices.mesh.size),
+        test_batch=_round_up(_even_part(work.largest_test, test_images), devices.mesh.size),
         test_bytes=budget * devices.mesh.size,
     )
 
@@ -148,7 +149,8 @@ def padded_steps(plan: Plan, batch_size: int, rows: int, lanes: int) -> int:
 
 def _choose_lanes(plan: Plan, batch_size: int, rows: int, fitting: int, platform: str) -> int:
     """The widest chunk that fits, and does not idle much more than clients taken one at a time."""
-    allowed = (1.05 if platform == "cpu" else 1.2) * padded_steps(plan, batch_size, rows, 1)
+    slack = 1.05 if platform == "cpu" else 1.2
+    allowed = max(slack * padded_steps(plan, batch_size, 1, 1), padded_steps(plan, batch_size, rows, 1))
     widths = range(max(1, min(fitting, _MOST_LANES, plan.clients)), 0, -1)
     return next(lanes for lanes in widths if padded_steps(plan, batch_size, rows, lanes) <= allowed)
 
@@ -167,8 +169,9 @@ def _choose_devices(work: Workload, runtime: RuntimeSettings) -> Devices:
         )
 
     def busy_share(rows: int) -> tuple[float, int]:
-        clients, batch = work.plan.clients, work.train.batch_size
-        return clients / _round_up(clients, rows) * batch / _round_up(batch, count // rows), rows
+        batch = work.train.batch_size
+        busy_rows = padded_steps(work.plan, batch, 1, 1) / padded_steps(work.plan, batch, rows, 1)
+        return busy_rows * batch / _round_up(batch, count // rows), rows
 
     by_process = sorted(available[:count], key=lambda device: device.process_index)
     return Devices.of(by_process, runtime.client_shards or max(options, key=busy_share))

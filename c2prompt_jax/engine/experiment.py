@@ -1,56 +1,44 @@
 """Gathers what a run needs. The steps go from cheap to costly, so that a mistake shows before the long work."""
 
-import hashlib
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import Any
 
 import jax
-import numpy as np
+from ml_collections import ConfigDict
 
 from c2prompt_jax import methods, scenarios
+from c2prompt_jax.aggregation.interface import Aggregator, as_rule
 from c2prompt_jax.backbone.loading import Weights, load_weights
-from c2prompt_jax.backbone.vit import Architecture
-from c2prompt_jax.catalogue import Catalogue
-from c2prompt_jax.data import sources
+from c2prompt_jax.config import base_config, flatten, resolve, resolve_stored
 from c2prompt_jax.data.arrays import Arrays
-from c2prompt_jax.data.decoding import Centre, CropSource, Form
-from c2prompt_jax.data.store import ImageStore
+from c2prompt_jax.engine.bounds import pooled_plan
 from c2prompt_jax.engine.execution import Workload
-from c2prompt_jax.engine.shelf import TrainingImages
+from c2prompt_jax.engine.members import Member, build_method, members_of
+from c2prompt_jax.engine.preparation import PreparedData, check_data_settings, prepare_data
 from c2prompt_jax.engine.timeline import TaskOutline, Timeline
+from c2prompt_jax.errors import C2PromptError
 from c2prompt_jax.methods.interface import Method
-from c2prompt_jax.scenarios.plan import Plan, check_plan, join
+from c2prompt_jax.rule_choice import RuleChoice
+from c2prompt_jax.scenarios.plan import Plan
 from c2prompt_jax.settings import Settings
-from c2prompt_jax.storage import cache_folder
+
+Data = Arrays | Sequence[Arrays | None] | None
+
+_ARRAYS = "arrays"
+_PER_ROUND = ("sample_share", "dropout", "scaled_clients", "broken_clients")
 
 
 @dataclass(frozen=True)
-class PreparedData:
-    catalogue: Catalogue
-    plan: Plan
-    store: ImageStore
-    centre: Centre
-    training_form: Form
+class Lineage:
+    """The runs that came before this one."""
 
-    @cached_property
-    def timeline(self) -> Timeline:
-        return Timeline.of(self.plan, self.catalogue)
-
-    @cached_property
-    def training_images(self) -> TrainingImages:
-        shape = self.centre.size, self.centre.size
-        if isinstance(self.training_form, CropSource):
-            largest = self.store.shapes(join([holding.rows for holding in self.plan.holdings])).max(0)
-            shape = tuple(np.minimum(largest, self.training_form.limit).tolist())
-        return TrainingImages(self.store, self.catalogue.labels, self.training_form, shape)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Of the pixels and labels of the images that the run uses, in the order in which it is given them."""
-        digest = hashlib.sha256()
-        for rows in [*(holding.rows for holding in self.plan.holdings), *self.plan.tested]:
-            digest.update(repr([self.store.digests(rows).tolist(), self.catalogue.labels[rows].tolist()]).encode())
-        return digest.hexdigest()
+    configs: list[dict[str, Any]] = field(default_factory=list)  # Of those that it continues, the earliest first.
+    fingerprint: str | None = None  # Of their data.
+    origin: dict[str, Any] | None = (
+        None  # The run that it was forked from or continues: its round, rule and fingerprint.
+    )
 
 
 @dataclass(frozen=True)
@@ -58,57 +46,98 @@ class Experiment:
     settings: Settings
     weights: Weights
     data: PreparedData
-    method: Method
+    lineage: Lineage = field(default_factory=Lineage)
+
+    @cached_property
+    def members(self) -> list[Member]:
+        return members_of(self.settings, self.data.timeline, self.weights.backbone.architecture)
+
+    @cached_property
+    def trained_plan(self) -> Plan:
+        """Who really trains on what. Testing always follows `data.plan`."""
+        is_central = self.settings.federation.mode == "central"
+        return pooled_plan(self.data.plan, self.members[0].timeline) if is_central else self.data.plan
+
+    @cached_property
+    def method(self) -> Method:
+        """For all clients of the trained plan."""
+        if self.members[0].client is None:
+            return self.members[0].method
+        return build_method(self.settings, self.data.timeline, self.weights.backbone.architecture)
 
     def workload(self, plan: Plan) -> Workload:
-        method, architecture = self.method, self.weights.backbone.architecture
         return Workload(
             plan,
             self.settings.train,
-            architecture,
+            self.weights.backbone.architecture,
             self.data.training_images.shape,
-            method.first_block,
-            method.label_token_count,
+            self.method.first_block,
+            self.method.label_token_count,
+            max(len(task.test) for task in self.data.plan.tasks),
         )
 
 
-def prepare_experiment(settings: Settings, arrays: Arrays | None = None, revision: str | None = None) -> Experiment:
-    check_data_settings(settings, arrays)
+def settings_for(config: ConfigDict | Mapping[str, Any], aggregator: Aggregator | None, data: Data) -> Settings:
+    """A config's settings, with the arguments that take the place of some."""
+    settings = resolve(config)
+    if aggregator is not None:
+        as_rule(aggregator)
+        settings = replace(settings, aggregator=RuleChoice(aggregator, is_made=True))
+    if (given := _listed(data)) and given[-1] is not None:
+        settings = replace(settings, data=replace(settings.data, name=_ARRAYS, path=None))
+    if settings.federation.mode != "federated" and (settings.evaluation.references or settings.runtime.record_uploads):
+        raise C2PromptError("evaluation.references and runtime.record_uploads need federation.mode=federated.")
+    if not methods.find(settings.method.name).trains:
+        _refuse_what_needs_training(settings)
+    return settings
+
+
+def prepare_experiment(
+    settings: Settings, data: Data = None, revision: str | None = None, lineage: Lineage | None = None
+) -> Experiment:
+    lineage = lineage or Lineage()
+    stages = [*(replace(resolve_stored(earlier), runtime=settings.runtime) for earlier in lineage.configs), settings]
+    arrays = [None] * (len(stages) - len(_listed(data))) + _listed(data)
+    if len(arrays) > len(stages) or any(
+        stage.data.name == _ARRAYS and not given for stage, given in zip(stages, arrays, strict=True)
+    ):
+        raise C2PromptError(
+            "A run on images in memory needs them again, as `data`. For one that continues others, give a list with "
+            f"an entry for each of the {len(stages)} runs, the earliest first: its Arrays, or None."
+        )
+    if len({scenarios.find(stage.scenario.name).TASK_KNOWN for stage in stages}) > 1:
+        raise C2PromptError("A run that gives the task at test time and one that does not cannot continue each other.")
+    for stage, given in zip(stages, arrays, strict=True):
+        check_data_settings(stage, given)
     weights = load_weights(settings.backbone, revision)
-    architecture = weights.backbone.architecture
-    jax.eval_shape(build_method(settings, _SMALLEST_TIMELINE, architecture).init)
-    data = prepare_data(settings, arrays)
-    return Experiment(settings, weights, data, build_method(settings, data.timeline, architecture))
+    jax.eval_shape(build_method(settings, _SMALLEST_TIMELINE, weights.backbone.architecture).init)
+
+    *earlier, prepared = (prepare_data(stage, given) for stage, given in zip(stages, arrays, strict=True))
+    if earlier:
+        before = reduce(PreparedData.followed_by, earlier)
+        if before.fingerprint != lineage.fingerprint:
+            raise C2PromptError(
+                "The images of the run that this one continues have changed. Its tasks are still tested."
+            )
+        prepared = before.followed_by(prepared)
+    if (latest := max(settings.runtime.keep_rounds, default=0)) > prepared.plan.rounds:
+        raise C2PromptError(f"runtime.keep_rounds includes {latest}, but the run has {prepared.plan.rounds} rounds.")
+    return Experiment(settings, weights, prepared, lineage)
 
 
-def check_data_settings(settings: Settings, arrays: Arrays | None = None) -> None:
-    if arrays is None and (class_count := sources.check(settings.data)):
-        scenarios.find(settings.scenario.name).check(settings.scenario, class_count)
+def _refuse_what_needs_training(settings: Settings) -> None:
+    fields = ("aggregator.rule", "runtime.record_uploads", *(f"federation.{name}" for name in _PER_ROUND))
+    given, plain = flatten(settings.to_dict()), flatten(base_config().to_dict())
+    if changed := [name for name in fields if given[name] != plain[name]]:
+        raise C2PromptError(f"{settings.method.name} trains nothing, so {changed[0]} has nothing to act on. Unset it.")
 
 
-def prepare_data(settings: Settings, arrays: Arrays | None = None) -> PreparedData:
-    """Gets the data, plans the tasks, and decodes the images that they use."""
-    scenario = scenarios.find(settings.scenario.name)
-    dataset = sources.open_dataset(settings.data, settings.runtime, arrays)
-    if dataset.catalogue.sites is None:
-        scenario.check(settings.scenario, len(dataset.catalogue.class_names))
-
-    centre = Centre.of(settings.data, settings.backbone.image_size)
-    training_form = CropSource(2 * centre.size) if settings.train.augment == "crop" else centre
-    store = ImageStore(dataset.images, cache_folder(settings.runtime))
-    catalogue = sources.complete_splits(dataset, store, settings.data, [centre, training_form])
-    plan = scenario.plan(settings.scenario, catalogue, settings.seed)
-    check_plan(plan, catalogue)
-
-    needs: dict[Form, list[np.ndarray]] = {centre: plan.tested}
-    needs[training_form] = needs.get(training_form, []) + [holding.rows for holding in plan.holdings]
-    store.prepare({form: join(parts) for form, parts in needs.items()})
-    return PreparedData(catalogue, plan, store, centre, training_form)
-
-
-def build_method(settings: Settings, timeline: Timeline, backbone: Architecture) -> Method:
-    method: Method = methods.find(settings.method.name).build(settings.method, timeline.federation(settings, backbone))
-    return method
+def _listed(data: Data) -> list[Arrays | None]:
+    listed = [] if data is None else list(data) if isinstance(data, list | tuple) else [data]
+    for entry in listed:
+        if not isinstance(entry, Arrays | None):
+            raise C2PromptError(f"data must be c2prompt_jax.Arrays(images, labels), but is a {type(data).__name__}.")
+    return listed  # type: ignore[return-value]
 
 
 # Lets a method check its settings against the backbone before any data is fetched.

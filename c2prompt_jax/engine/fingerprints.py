@@ -11,25 +11,38 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from c2prompt_jax import arrays, methods
+from c2prompt_jax.aggregation.interface import Rule, name_of
+from c2prompt_jax.rule_choice import RuleChoice
+
 _PLAIN = (bool, int, float, complex, str, bytes, range, slice, Enum, PurePath, np.dtype)
 
 
-def describe_rule(rule: Callable[..., Any] | None) -> dict[str, str] | None:
+def describe_choice(choice: RuleChoice) -> dict[str, str] | None:
+    described = describe_rule(choice.build())
+    return described and described | {"name": name_of(choice.source)}
+
+
+def describe_method(name: str) -> dict[str, str] | None:
+    """Of a user's method. Ours may be upgraded without making a new experiment."""
+    return None if name in methods.NAMES else describe_rule(methods.find(name))
+
+
+def describe_rule(rule: Any) -> dict[str, str] | None:
     """Its name, and a checksum of its source, its settings, and the user's own functions and constants that it uses."""
     if rule is None:
         return None
-    named = rule.func if isinstance(rule, partial) else rule
     checksum = hashlib.sha256(json.dumps(_describe(rule, ())).encode()).hexdigest()
-    return {"name": getattr(named, "__name__", type(named).__name__), "fingerprint": checksum}
+    return {"name": name_of(rule), "fingerprint": checksum}
 
 
 def _describe(value: Any, above: tuple[int, ...]) -> Any:
@@ -38,6 +51,8 @@ def _describe(value: Any, above: tuple[int, ...]) -> Any:
     if id(value) in above:
         return "cycle"
     describe = partial(_describe, above=(*above, id(value)))
+    if isinstance(value, Rule):
+        return describe(value._recipe or vars(value))
     if isinstance(value, jax.core.Tracer):
         return "tracer"
     if isinstance(value, np.ndarray | np.generic | jax.Array):
@@ -67,6 +82,8 @@ def _describe_object(value: Any, describe: Callable[[Any], Any]) -> Any:
     members: dict[str, Any] = {
         name: item for name, item in inspect.getmembers(kind, inspect.isfunction) if _is_users(item)
     }
+    if issubclass(kind, methods.Method | methods.Objective | methods.Predictor):
+        members |= _attributes(kind)
     if not (members or dataclasses.is_dataclass(kind) or issubclass(kind, tuple | Namespace | SimpleNamespace)):
         return [kind.__qualname__, getattr(value, "__name__", None)]
     members |= {name: item for name, item in inspect.getmembers(kind) if name[0] != "_" and isinstance(item, _PLAIN)}
@@ -77,6 +94,18 @@ def _describe_object(value: Any, describe: Callable[[Any], Any]) -> Any:
         ]
         members |= {name: getattr(value, name, None) for name in [*names, *getattr(kind, "_fields", ())]}
     return [kind.__qualname__, describe(members)]
+
+
+def _attributes(kind: type) -> dict[str, Any]:
+    """Whatever else the user's classes of a method define: properties, class methods, a rule, tables."""
+    own = [
+        base
+        for base in reversed(kind.__mro__)
+        if base.__module__.split(".")[0] not in ("c2prompt_jax", "abc", "builtins")
+    ]
+    found = {name: item for base in own for name, item in vars(base).items() if not name.startswith(("__", "_abc"))}
+    inner = {property: "fget", cached_property: "func", classmethod: "__func__", staticmethod: "__func__"}
+    return {name: getattr(item, inner[type(item)]) if type(item) in inner else item for name, item in found.items()}
 
 
 def _describe_function(function: FunctionType, describe: Callable[[Any], Any]) -> Any:
@@ -92,11 +121,19 @@ def _describe_function(function: FunctionType, describe: Callable[[Any], Any]) -
     for module in [item for item in used.values() if inspect.ismodule(item)]:
         if not _is_installed(getattr(module, "__file__", None)):
             used |= {
-                f"{module.__name__}.{name}": vars(module)[name]
-                for name in _names(function.__code__)
-                if name in vars(module)
+                f"{module.__name__}.{name}": member
+                for name, member in _members(module).items()
+                if name in _names(function.__code__)
             }
     return [_source(function), describe([function.__defaults__, function.__kwdefaults__, captured, used])]
+
+
+def _members(module: ModuleType) -> dict[str, Any]:
+    """Stored fingerprints, from a checkout, count these names of `aggregation` and no others."""
+    if module.__name__ != "c2prompt_jax.aggregation":
+        return vars(module)
+    ours = {name: vars(module)[name] for name in ("Uploads", "class_aware_weights", "mix")}
+    return ours | {"jax": jax, "jnp": jax.numpy, "partial": partial, "einsum": arrays.einsum, "unit": arrays.unit}
 
 
 def _source(function: FunctionType) -> Any:

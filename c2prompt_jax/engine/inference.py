@@ -1,5 +1,7 @@
 """From stored test images to logits. Evaluation and a loaded model both go through here."""
 
+from typing import NamedTuple
+
 import jax
 import numpy as np
 
@@ -26,8 +28,24 @@ def predict(frozen: Frozen, predictor: Predictor, hidden: Array, query: Array, t
     return predictor.predict(frozen.backbone, hidden, query, task)
 
 
-def mask_unlearned(logits: np.ndarray, timeline: Timeline, phase: int, task: int | None) -> np.ndarray:
-    """Drops a head's padding, and gives -inf to classes that have had no training image."""
-    if task is None:
-        return np.where(timeline.seen_classes(phase), logits, -np.inf)
-    return np.where(timeline.class_mask[task], logits, -np.inf)[:, : len(timeline.tasks[task].classes)]
+class Respondent(NamedTuple):
+    """A trained model, ready to be asked about the run's tasks."""
+
+    predictor: Predictor
+    timeline: Timeline  # Its own, which under a bound is not the run's.
+    phase: int
+    own_tasks: np.ndarray  # [T] its own number for each of the run's tasks, or -1 if it has not trained it
+    client: int | None = None
+
+    def logits(self, frozen: Frozen, hidden: Array, query: Array, task: int | None) -> Array:
+        """As the predictor gives them. `task` is numbered as in the run."""
+        return predict(frozen, self.predictor, hidden, query, None if task is None else int(self.own_tasks[task]))
+
+    def columns(self, logits: np.ndarray, run: Timeline, task: int | None) -> np.ndarray:
+        """[B, the task's classes] or [B, real classes], with -inf for a class that has had no training image."""
+        seen = self.timeline.seen_classes(self.phase)
+        if task is None:
+            return np.where(seen, logits, -np.inf)
+        own, classes = self.own_tasks[task], run.tasks[task].classes
+        rows = [self.timeline.tasks[own].classes.index(label) for label in classes]
+        return np.where(self.timeline.class_mask[own, rows] & seen[classes], logits[:, rows], -np.inf)

@@ -5,20 +5,23 @@ are joined along the client axis and answered at once, and each round is replaye
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from c2prompt_jax.arrays import Array, PyTree, take
+from c2prompt_jax.engine.steps import as_pytree
+from c2prompt_jax.engine.timeline import Timeline
 from c2prompt_jax.methods.interface import Batch, Clients, LabelTokens, Objective, Recipe, Round, pytree
 
 if TYPE_CHECKING:
     from c2prompt_jax.backbone.vit import Backbone
 
 
-class Member(NamedTuple):
-    clients: np.ndarray  # Its clients' numbers among all members' clients.
+class Player(NamedTuple):
+    clients: np.ndarray  # Its clients' numbers among all players' clients.
     play: Callable[[Callable[[Round], Clients]], Any]
 
 
@@ -31,10 +34,10 @@ class _Replay:
     """Implements `methods.interface.Clients` from a list of answers."""
 
     def __init__(self, answers: Any, now: Round) -> None:
-        self._answers, self._active = answers, now.active
+        self._answers, self._now = answers, now
 
     def count_traffic(self, up: int = 0, down: int = 0, who: np.ndarray | None = None) -> None:
-        """Reference runs send nothing that is reported."""
+        """Nothing is sent, or nothing that is reported."""
 
     def sum(
         self,
@@ -44,8 +47,14 @@ class _Replay:
         who: np.ndarray | None = None,
         combine: Callable[[PyTree, PyTree], PyTree] | None = None,
     ) -> PyTree:
-        shared = function if isinstance(function, jax.tree_util.Partial) else jax.tree_util.Partial(function)
-        return self._answer(("sum", purpose, combine), shared, own=own, who=who)
+        return self._answer(("sum", purpose, combine), as_pytree(function), own=own, who=who)
+
+    def pool(
+        self, purpose: str, function: Callable[..., PyTree], own: PyTree = None, who: np.ndarray | None = None
+    ) -> PyTree:
+        # The result has no client axis to take apart, so the request is of a kind that no other shares.
+        who = self._now.joining if who is None else who
+        return self._answer(("pool", purpose, object()), as_pytree(function), own=own, who=who)
 
     def minimise(
         self,
@@ -65,7 +74,11 @@ class _Replay:
     def _answer(self, kind: tuple[Any, ...], shared: PyTree, who: np.ndarray | None, **by_client: PyTree) -> PyTree:
         for answer in self._answers:
             return answer
-        raise _Unanswered(kind, shared, by_client | {"who": self._active if who is None else who})
+        by_client["who"] = self._now.active if who is None else who & self._now.active
+        shapes = [np.shape(leaf) for leaf in jax.tree.leaves(shared)] + [
+            leaf.shape[1:] for leaf in jax.tree.leaves(by_client)
+        ]
+        raise _Unanswered((self._now.number, jax.tree.structure((shared, by_client)), shapes, *kind), shared, by_client)
 
 
 @pytree
@@ -78,6 +91,9 @@ class _OwnObjective(Objective):
     def weights(self, own: PyTree, labels: Array, mask: Array) -> Any:
         return own[0].weights(own[1], labels, mask)
 
+    def combine(self, own: PyTree, totals: dict[str, Array]) -> Any:
+        return own[0].combine(own[1], totals)
+
     def teach(self, backbone: "Backbone", start: PyTree, own: PyTree, batch: Batch) -> Any:
         return own[0].teach(backbone, start, own[1], batch)
 
@@ -86,23 +102,30 @@ def _own_function(backbone: "Backbone", own: PyTree, batch: Batch) -> PyTree:
     return own[0](backbone, own[1], batch)
 
 
-def play_together(members: dict[int, Member], clients: Clients, client_count: int) -> dict[int, Any]:
-    """What each member's `play` returns."""
-    answers: dict[int, list[PyTree]] = {key: [] for key in members}
+def play_together(
+    players: dict[int, Player], clients_in: Callable[[Round], Clients], timeline: Timeline
+) -> dict[int, Any]:
+    """What each player's `play` returns. `timeline` is that of all players' clients together."""
+    answers: dict[int, list[PyTree]] = {key: [] for key in players}
     outcomes: dict[int, Any] = {}
-    while len(outcomes) < len(members):
-        requests = {}
-        for key in members.keys() - outcomes.keys():
-            replayed = iter(answers[key])
+    requests: dict[int, _Unanswered] = {}
+    while len(outcomes) < len(players):
+        for key in players.keys() - outcomes.keys() - requests.keys():
             try:
-                outcomes[key] = members[key].play(lambda now, replayed=replayed: _Replay(replayed, now))  # type: ignore[misc]
+                outcomes[key] = players[key].play(partial(_Replay, iter(answers[key])))
             except _Unanswered as request:
                 requests[key] = request.with_traceback(None)
         if requests:
-            alike = {key: request for key, request in requests.items() if request.kind == requests[min(requests)].kind}
-            result = _serve([(members[key].clients, alike[key]) for key in sorted(alike)], clients, client_count)
+            # The phase that ends comes first, while its images are still at hand.
+            kind = requests[min(requests, key=lambda key: (requests[key].kind[0], len(answers[key]), key))].kind
+            alike = [key for key in sorted(requests) if requests[key].kind == kind]
+            result = _serve(
+                [(players[key].clients, requests.pop(key)) for key in alike],
+                clients_in(timeline.round(kind[0])),
+                timeline.clients,
+            )
             for key in alike:
-                answers[key].append(take(result, members[key].clients))
+                answers[key].append(result if kind[3] == "pool" else take(result, players[key].clients))
     return outcomes
 
 
@@ -117,7 +140,9 @@ def _serve(requests: list[tuple[np.ndarray, _Unanswered]], clients: Clients, cli
         return joined
 
     joined = jax.tree.map(spread, *(for_each_client(*request) for request in requests))
-    operation, purpose, *options = requests[0][1].kind
+    operation, purpose, *options = requests[0][1].kind[3:]
+    if operation == "pool":
+        return clients.pool(purpose, _own_function, joined["own"], joined["who"])
     if operation == "sum":
         return clients.sum(purpose, _own_function, joined["own"], joined["who"], *options)
     recipe, probability = options

@@ -1,6 +1,5 @@
 """Trains every task alone with the run's own method, for forward and combined transfer."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,88 +8,88 @@ import numpy as np
 
 from c2prompt_jax.arrays import PyTree
 from c2prompt_jax.engine.checkpoints import Checkpoints
-from c2prompt_jax.engine.clients import Journal, VmappedClients
+from c2prompt_jax.engine.clients import VmappedClients
+from c2prompt_jax.engine.core import Engine
+from c2prompt_jax.engine.display import within_round
 from c2prompt_jax.engine.execution import choose_execution
-from c2prompt_jax.engine.experiment import build_method
-from c2prompt_jax.engine.lockstep import Member, play_together
-from c2prompt_jax.engine.rounds import Server
+from c2prompt_jax.engine.inference import Respondent
+from c2prompt_jax.engine.journal import Journal
+from c2prompt_jax.engine.lockstep import Player, play_together
+from c2prompt_jax.engine.members import build_method
+from c2prompt_jax.engine.rounds import RunState, Server
 from c2prompt_jax.engine.shelf import Shelf
-from c2prompt_jax.engine.simulation import Simulation
 from c2prompt_jax.engine.timeline import Timeline
 from c2prompt_jax.errors import C2PromptError
 from c2prompt_jax.messages import progress, say
 from c2prompt_jax.scenarios.plan import Plan
+from c2prompt_jax.settings import FederationSettings
 
 
-def reference_servers(simulation: Simulation) -> list[Server]:
-    """A federation for each task. A user's aggregator is tried on the first, since it sees fewer clients there."""
-    experiment, backbone = simulation.experiment, simulation.experiment.weights.backbone
-    timelines = [_alone(simulation.timeline, task) for task in range(len(simulation.timeline.tasks))]
-    servers = [
+def reference_servers(engine: Engine) -> list[Server]:
+    """A healthy federation for each task. The rule is tried on the first, since it sees fewer clients there."""
+    settings, architecture = engine.experiment.settings, engine.experiment.weights.backbone.architecture
+    timeline = Timeline.of(_side_by_side(engine.experiment.data.plan), engine.experiment.data.catalogue)
+    timelines = [
         replace(
-            simulation.server, method=build_method(experiment.settings, alone, backbone.architecture), timeline=alone
+            timeline,
+            tasks=[replace(task, clients=list(range(len(task.clients))))],
+            clients=len(task.clients),
+            phases=task.last_phase + 1,
         )
-        for alone in timelines
+        for task in timeline.tasks
+    ]
+    healthy = replace(engine.server, participation=FederationSettings())
+    servers = [
+        replace(healthy, method=build_method(settings, alone, architecture), timeline=alone) for alone in timelines
     ]
     try:
-        servers[0].check_aggregator(backbone, timelines[0].federation(experiment.settings, backbone.architecture))
+        servers[0].init()
     except C2PromptError as error:
         raise C2PromptError(f"evaluation.references runs the aggregator on each task alone. {error}") from error
     return servers
 
 
 def train_references(
-    simulation: Simulation, servers: list[Server], checkpoints: Checkpoints | None
+    engine: Engine, servers: list[Server], checkpoints: Checkpoints | None
 ) -> dict[str, list[float | None]]:
     """Each task's test accuracy alone, after `one_round` and after `all_rounds`, as many as it had in the run."""
-    experiment, data = simulation.experiment, simulation.experiment.data
+    experiment, data = engine.experiment, engine.experiment.data
     settings, architecture = experiment.settings, experiment.weights.backbone.architecture
     plan = _side_by_side(data.plan)
     timeline = Timeline.of(plan, data.catalogue)
-    simulation.shelf.clear()
-    simulation.evaluator.release()
-    same_mesh = replace(settings.runtime, client_shards=simulation.execution.devices.rows)
+    engine.shelf.clear()
+    engine.evaluator.release()
+    same_mesh = replace(settings.runtime, client_shards=engine.execution.devices.rows)
     execution = choose_execution(experiment.workload(plan), same_mesh)
-    shelf = Shelf(simulation.frozen, execution, plan, data.training_images, settings.train)
+    shelf = Shelf(engine.frozen, execution, plan, data.training_images, settings.train)
     federation = timeline.federation(settings, architecture)
 
-    states: list[PyTree] = [server.method.init() for server in servers]
+    _, states, memories = map(list, zip(*(server.init() for server in servers), strict=True))
     accuracy: dict[str, Any] = {name: [None] * len(servers) for name in ("one_round", "all_rounds")}
     done = 0
-    if checkpoints and (restored := checkpoints.restore(states)):
-        done, states, accuracy = restored
+    if checkpoints and (restored := checkpoints.restore(states, memories)):
+        done, states, accuracy, memories = restored
 
     with progress("References", timeline.rounds, done) as report:
         for number in range(done, timeline.rounds):
-            members = {
-                task: Member(np.array(timeline.tasks[task].clients), partial(server.play, states[task], number))
+            players = {
+                task: Player(
+                    np.array(timeline.tasks[task].clients),
+                    partial(server.play, RunState(number, states[task], memories[task])),
+                )
                 for task, server in enumerate(servers)
                 if number < server.timeline.rounds
             }
-            clients = VmappedClients(shelf, federation, timeline.round(number), Journal(_within(report, number)))
-            for task, (state, _) in play_together(members, clients, plan.clients).items():
-                states[task] = state
+            journal = Journal(within_round(report, number, "References", 1.0))
+            played = play_together(players, partial(VmappedClients, shelf, federation, journal=journal), timeline)
+            for task, ((_, states[task], memories[task]), _) in played.items():
                 for name, last_round in ("one_round", 0), ("all_rounds", servers[task].timeline.rounds - 1):
                     if number == last_round:
-                        accuracy[name][task] = _accuracy(
-                            simulation, servers[task], state, number, data.plan.tasks[task].test
-                        )
+                        accuracy[name][task] = _accuracy(engine, servers[task], states[task], number, task)
             if checkpoints:
-                checkpoints.save(number + 1, states, accuracy)
+                checkpoints.save(number + 1, states, accuracy, memories)
             say(f"References: round {number} ({number + 1} of {timeline.rounds})")
     return accuracy
-
-
-def _within(report: Callable[..., None], number: int) -> Callable[[str, float], None]:
-    return lambda purpose, share: report(number + share * (purpose == "training"), f"References: {purpose}")
-
-
-def _alone(timeline: Timeline, index: int) -> Timeline:
-    task = timeline.tasks[index]
-    task = replace(
-        task, first_phase=0, last_phase=task.last_phase - task.first_phase, clients=list(range(len(task.clients)))
-    )
-    return replace(timeline, tasks=[task], clients=len(task.clients), phases=task.last_phase + 1)
 
 
 def _side_by_side(plan: Plan) -> Plan:
@@ -99,14 +98,22 @@ def _side_by_side(plan: Plan) -> Plan:
     for client, holding in enumerate(plan.holdings):
         train[holding.task][client] = holding.rows
     tasks = tuple(
-        replace(task, first_phase=0, last_phase=task.last_phase - task.first_phase, train=held)
+        replace(
+            task,
+            first_phase=0,
+            last_phase=task.last_phase - task.first_phase,
+            train=held,
+            spans=None,
+            flipped=frozenset(),
+        )
         for task, held in zip(plan.tasks, train, strict=True)
     )
     return replace(plan, tasks=tasks, clients=len(plan.holdings), phases=max(task.last_phase for task in tasks) + 1)
 
 
-def _accuracy(simulation: Simulation, server: Server, state: PyTree, number: int, rows: np.ndarray) -> float | None:
-    now = server.timeline.round(number)
-    predictor = simulation.execution.devices.put(server.method.predictor(state, now))
-    (guesses,) = simulation.evaluator.guess(predictor, server.timeline, now, rows, [0])
-    return simulation.evaluator.accuracy(rows, guesses)
+def _accuracy(engine: Engine, server: Server, state: PyTree, number: int, task: int) -> float | None:
+    now, plan = server.timeline.round(number), engine.experiment.data.plan
+    predictor = engine.execution.devices.put(server.method.predictor(state, now))
+    respondent = Respondent(predictor, server.timeline, now.phase, np.zeros(len(plan.tasks), int))
+    (guesses,) = engine.evaluator.guess([(respondent, task if plan.task_known else None)], plan.tasks[task].test)
+    return engine.evaluator.accuracy(plan.tasks[task].test, guesses)

@@ -8,7 +8,7 @@ import numpy as np
 
 from c2prompt_jax.arrays import PyTree, take
 from c2prompt_jax.backbone.vit import Backbone
-from c2prompt_jax.engine.clients import Journal, Ledger
+from c2prompt_jax.engine.journal import Journal, Ledger
 from c2prompt_jax.methods.interface import Batch, Federation, LabelTokens, Objective, Recipe, Round, Trained
 
 
@@ -27,7 +27,12 @@ class RehearsedClients(Ledger):
         who: np.ndarray | None = None,
         combine: Callable[[PyTree, PyTree], PyTree] | None = None,
     ) -> PyTree:
-        return self._zeros(lambda backbone, batch: function(backbone, take(own, 0), batch))
+        return self._zeros(lambda backbone, batch: function(backbone, take(own, 0), batch), (self._federation.clients,))
+
+    def pool(
+        self, purpose: str, function: Callable[..., PyTree], own: PyTree = None, who: np.ndarray | None = None
+    ) -> PyTree:
+        return self._zeros(lambda backbone, batch: function(backbone, take(own, 0), batch), ())
 
     def minimise(
         self,
@@ -44,9 +49,9 @@ class RehearsedClients(Ledger):
             taught = batch._replace(targets=objective.teach(backbone, start, first_own, batch))
             return objective.terms(backbone, start, first_own, taught)[1]
 
-        return Trained(params, self._zeros(tally), jnp.zeros(self._federation.clients))
+        return Trained(params, self._zeros(tally, (self._federation.clients,)), jnp.zeros(self._federation.clients))
 
-    def _zeros(self, function: Callable[[Backbone, Batch], PyTree]) -> PyTree:
+    def _zeros(self, function: Callable[[Backbone, Batch], PyTree], leading: tuple[int, ...]) -> PyTree:
         shape, classes = self._backbone.architecture, self._federation.class_mask.shape[1]
         batch = Batch(
             pixels=jnp.zeros((1, shape.image_size, shape.image_size, 3)),
@@ -57,4 +62,4 @@ class RehearsedClients(Ledger):
             class_mask=jnp.ones(classes, bool),
         )
         shapes = jax.eval_shape(function, self._backbone, batch)
-        return jax.tree.map(lambda leaf: np.zeros((self._federation.clients, *leaf.shape), leaf.dtype), shapes)
+        return jax.tree.map(lambda leaf: np.zeros((*leading, *leaf.shape), leaf.dtype), shapes)

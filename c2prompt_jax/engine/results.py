@@ -6,17 +6,22 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
+from c2prompt_jax.arrays import PyTree, count_values
 from c2prompt_jax.engine.evaluation import Score
+from c2prompt_jax.engine.fingerprints import describe_method
+from c2prompt_jax.engine.rounds import RunState, Server
 from c2prompt_jax.engine.timeline import Timeline
 from c2prompt_jax.metrics import CONVENTIONS, summarize
 from c2prompt_jax.version import __version__
 
 if TYPE_CHECKING:
-    from c2prompt_jax.engine.simulation import Simulation
+    from c2prompt_jax.engine.core import Engine
 
 FORMAT = 1
+_LARGEST_MATRIX = 128
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
 
 
@@ -51,43 +56,55 @@ class History:
     rounds: list[dict[str, Any]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     log_bytes: int = 0
+    weights: Any = None  # Those that the rule reported in the latest round.
 
     def spent(self, activity: str, seconds: float) -> None:
         self.seconds[activity] = self.seconds.get(activity, 0.0) + seconds
 
 
+def plain(tree: PyTree) -> Any:
+    """Arrays as the numbers and lists of JSON, with None for what is not finite."""
+    return jax.tree.map(lambda leaf: np.ma.masked_invalid(np.asarray(leaf)[None]).tolist()[0], tree)
+
+
 def build_report(
-    simulation: "Simulation",
+    engine: "Engine",
+    state: RunState,
     history: History,
     references: dict[str, Any] | None,
-    rule: dict[str, str] | None,
     notes: list[str],
 ) -> dict[str, Any]:
-    experiment, timeline = simulation.experiment, simulation.timeline
+    experiment, timeline = engine.experiment, engine.timeline
     test = _section(history, "test", timeline, references)
     assert test is not None
     return {
         "format": FORMAT,
         "config": experiment.settings.to_dict(),
+        "task_known": timeline.task_known,
         **test,
-        "client_metrics": _client_metrics(np.array(test["accuracy"], float), timeline),
+        "client_metrics": _client_metrics(history, np.array(test["accuracy"], float), timeline),
+        "held_out": _held_out(engine, history),
         "validation": _section(history, "validation", timeline),
         "references": references,
         "class_names": timeline.class_names,
         "tasks": [asdict(task) for task in timeline.tasks],
         "bytes": {way: sum(entry[f"bytes_{way}"] for entry in history.rounds) for way in ("up", "down")},
+        "parameters": parameters_of(engine.server),
+        "matrices": _matrices(engine, state, history),
         "rounds": history.rounds,
         "timings": {**history.seconds, "total": sum(history.seconds.values())},
         "notes": notes,
         "provenance": {
             "versions": {"c2prompt_jax": __version__, "python": platform.python_version()}
             | {name: metadata.version(name) for name in _LIBRARIES},
-            "devices": [device.device_kind for device in simulation.execution.devices.mesh.devices.flat],
-            "precision": simulation.execution.precision,
+            "devices": [device.device_kind for device in engine.execution.devices.mesh.devices.flat],
+            "precision": engine.execution.precision,
             "weights_revision": experiment.weights.revision,
             "weights_fingerprint": experiment.weights.fingerprint,
             "data_fingerprint": experiment.data.fingerprint,
-            "aggregator": rule,
+            "aggregator": engine.rule_description,
+            "origin": experiment.lineage.origin,
+            "method": describe_method(experiment.settings.method.name),
         },
     }
 
@@ -97,10 +114,12 @@ def _section(
 ) -> dict[str, Any] | None:
     if name not in history.scores[-1]:
         return None
-    by_phase = {
-        key: [scores[name][key] for scores in history.scores]
-        for key in ("accuracy", "balanced_accuracy", "pooled_accuracy")
-    }
+    # A run that this one continues had fewer tasks, and perhaps no such score.
+    scores, absent = [scores.get(name, {}) for scores in history.scores], [None] * len(timeline.tasks)
+    by_phase: dict[str, Any] = {
+        key: [(score.get(key, []) + absent)[: len(absent)] for score in scores]
+        for key in ("accuracy", "balanced_accuracy")
+    } | {"pooled_accuracy": [score.get("pooled_accuracy") for score in scores]}
     alone = dict.fromkeys(CONVENTIONS)
     if references:
         for convention, rounds in ("defined", "all_rounds"), ("published", "one_round"):
@@ -112,18 +131,56 @@ def _section(
         for convention in CONVENTIONS
     }
     section = {**by_phase, "metrics": metrics, "recall": history.scores[-1][name]["recall"]}
-    return (
-        section
-        if name.endswith("_task_free")
-        else section | {"task_free": _section(history, f"{name}_task_free", timeline)}
-    )
+    if name.endswith("_task_free"):
+        return section
+    return section | {"task_free": _section(history, f"{name}_task_free", timeline) if timeline.task_known else section}
 
 
-def _client_metrics(accuracy: np.ndarray, timeline: Timeline) -> list[dict[str, float | None]]:
-    """ACC and FGT over each client's own tasks."""
-    tasks_of: list[list[int]] = [[] for _ in range(timeline.clients)]
+def _client_metrics(history: History, accuracy: np.ndarray, timeline: Timeline) -> list[dict[str, float | None]]:
+    """ACC and FGT over each client's own tasks, of the server's model or, if it is alone, of its own."""
+    spans_of: list[dict[int, list[int]]] = [{} for _ in range(timeline.clients)]
     for index, task in enumerate(timeline.tasks):
-        for client in task.clients:
-            tasks_of[client].append(index)
-    by_client = [summarize(accuracy[:, own], timeline.first_phases[own], timeline.last_phases[own]) for own in tasks_of]
-    return [{name: metrics[name] for name in ("acc", "fgt")} for metrics in by_client]
+        for client, span in zip(task.clients, task.client_spans, strict=True):
+            spans_of[client][index] = span
+
+    def of_client(client: int, spans: dict[int, list[int]]) -> dict[str, float | None]:
+        own = accuracy[:, list(spans)]
+        if "by_client" in history.scores[-1]["test"]:
+            by_phase = [scores["test"]["by_client"].get(str(client), {}) for scores in history.scores]
+            own = np.array([[by_task.get(str(task)) for task in spans] for by_task in by_phase], float)
+        metrics = summarize(own, *np.reshape(list(spans.values()), (-1, 2)).T)
+        return {name: metrics[name] for name in ("acc", "fgt")}
+
+    return [of_client(client, spans) for client, spans in enumerate(spans_of)]
+
+
+def _held_out(engine: "Engine", history: History) -> dict[str, Any] | None:
+    data = engine.experiment.data
+    if not len(data.plan.held_out):
+        return None
+    by_phase = [scores.get("held_out", {}) for scores in history.scores]  # An earlier run may have held out another.
+    accuracy = [score["accuracy"] if score.get("name") == data.plan.held_out_name else None for score in by_phase]
+    return {"name": data.plan.held_out_name, "images": len(data.plan.held_out), "accuracy": accuracy}
+
+
+def parameters_of(server: Server) -> dict[str, int]:
+    """What one client trains."""
+    federation, trained = server.method.federation, server.rehearse()[1].trained
+    prompts, head = (
+        count_values(trained and trained.params[part]) // federation.clients for part in ("prompts", "head")
+    )
+    if not head:  # A method without prompts gives the rules its head in their place.
+        prompts, head = 0, prompts
+    label_tokens = federation.task_classes.shape[1] * server.method.label_token_count * federation.width
+    return {"prompts": prompts, "head": head, "label_tokens": label_tokens, "total": prompts + head + label_tokens}
+
+
+def _matrices(engine: "Engine", state: RunState, history: History) -> dict[str, Any]:
+    is_alone = engine.experiment.settings.federation.mode == "alone"
+    of_method = {} if is_alone else engine.server.method.matrices(state.method)
+    small = {name: rounded(matrix) for name, matrix in of_method.items() if len(matrix) <= _LARGEST_MATRIX}
+    return small | ({} if history.weights is None else {"W": history.weights})
+
+
+def rounded(matrix: Any) -> Any:
+    return plain(np.asarray(matrix, float).round(5))

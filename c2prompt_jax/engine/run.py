@@ -5,27 +5,26 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from c2prompt_jax.aggregation import Aggregator
-from c2prompt_jax.config import resolve
-from c2prompt_jax.data.arrays import Arrays
+from c2prompt_jax.aggregation.interface import Aggregator
 from c2prompt_jax.engine import display
-from c2prompt_jax.engine.clients import Journal
-from c2prompt_jax.engine.experiment import prepare_experiment
+from c2prompt_jax.engine.core import Engine
+from c2prompt_jax.engine.experiment import Data, Lineage, prepare_experiment, settings_for
 from c2prompt_jax.engine.identity import identity_of, manifest_of
 from c2prompt_jax.engine.machine import join_hosts, plain_failures, require_agreement, use_compilation_cache
+from c2prompt_jax.engine.origin import Origin
 from c2prompt_jax.engine.references import reference_servers, train_references
-from c2prompt_jax.engine.results import History, Result, build_report
-from c2prompt_jax.engine.simulation import RunState, Simulation
+from c2prompt_jax.engine.results import History, Result, build_report, rounded
+from c2prompt_jax.engine.rounds import RunState
 from c2prompt_jax.engine.workdir import Workdir
 from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.messages import audience, progress, say
+from c2prompt_jax.messages import audience, note, progress, say, some
 from c2prompt_jax.settings import Settings
 
 _TRAINING_SHARE = 0.9  # Of a round, on the progress bar.
@@ -36,7 +35,7 @@ def run(
     workdir: str | os.PathLike[str] | None = None,
     aggregator: Aggregator | None = None,
     *,
-    data: Arrays | None = None,
+    data: Data = None,
 ) -> Result:
     """Trains and tests a federation.
 
@@ -44,46 +43,65 @@ def run(
         config: As `get_config` gives it.
         workdir: Where checkpoints, losses and `results.json` go. The same call resumes there, and a finished run
             returns its results. With None, nothing is kept.
-        aggregator: A function from a round's `aggregation.Uploads` to new prompts of the shapes of `uploads.prompts`.
-            It is jitted, and takes the place of the method's own aggregation.
-        data: Images in memory, in the place of `data.name` and `data.path`.
+        aggregator: An `aggregation.Rule`, or a function from a round's `aggregation.Uploads` to new prompts of the
+            shapes of `uploads.prompts`. It is jitted, and takes the place of the method's and the config's rule.
+        data: Images in memory, in the place of `data.name` and `data.path`. A run that continues others may take
+            a list with an entry for each, the earliest first.
 
     Raises:
         C2PromptError: With the cause and the remedy, for anything that the caller can put right.
     """
-    settings = resolve(config)
+    settings = settings_for(config, aggregator, data)
+    if workdir is None and (settings.runtime.record_uploads or settings.runtime.keep_rounds):
+        raise C2PromptError("runtime.record_uploads and runtime.keep_rounds need a work directory.")
     join_hosts(settings.runtime)
-    if aggregator is not None and not callable(aggregator):
-        raise C2PromptError(f"aggregator must be a function of the uploads, but is {aggregator!r}.")
-    if data is not None:
-        if not isinstance(data, Arrays):
-            raise C2PromptError(f"data must be c2prompt_jax.Arrays(images, labels), but is a {type(data).__name__}.")
-        settings = replace(settings, data=replace(settings.data, name="arrays", path=None))
     with (
         audience(settings.runtime.quiet or jax.process_index() != 0) as listening,
         plain_failures(),
         nullcontext() if workdir is None else Workdir(workdir) as folder,
     ):
-        report = _report(settings, folder, aggregator, data, listening.notes)
+        report = _report(settings, folder, data, listening.notes)
         display.show_results(report)
         if folder:
             say(f"Results: {folder.results_file}")
     return Result(report, folder.path if folder else None)
 
 
-def _report(
-    settings: Settings, folder: Workdir | None, aggregator: Aggregator | None, data: Arrays | None, notes: list[str]
-) -> dict[str, Any]:
+def fork(
+    source: str | os.PathLike[str],
+    round: int,
+    workdir: str | os.PathLike[str] | None = None,
+    aggregator: Aggregator | None = None,
+    *,
+    data: Data = None,
+) -> Result:
+    """Plays the run in `source` from the start of `round` on, under another rule or, with None, the method's own.
+
+    That run must have had the round in `runtime.keep_rounds`. The other arguments are `run`'s.
+    """
+    stored = Workdir(source).require_manifest()["config"]
+    runtime = {name: stored["runtime"][name] for name in ("precision", "cache_dir", "quiet")}
+    origin = {"workdir": os.fspath(source), "round": round}
+    return run(stored | {"aggregator": {}, "origin": origin, "runtime": runtime}, workdir, aggregator, data=data)
+
+
+def _report(settings: Settings, folder: Workdir | None, data: Data, notes: list[str]) -> dict[str, Any]:
     started = time.monotonic()
     stored = folder.manifest() if folder else None
     settings = folder.reconcile(settings) if folder else settings
-    same_name = stored and stored["config"]["backbone"]["name"] == settings.backbone.name
+    has_state = bool(folder and folder.checkpoints.rounds())
+    origin = Origin.of(settings, needs_state=not has_state)
+    inherited = stored.get("lineage", {}) if stored and settings.origin.workdir else {}
+    lineage = origin.lineage if origin else Lineage(**inherited)
+    earlier = stored or (origin.manifest if origin else None)
+    same_name = earlier and earlier["config"]["backbone"]["name"] == settings.backbone.name
+    revision = earlier["weights"]["revision"] if earlier and same_name else None
     use_compilation_cache(settings.runtime)
-    experiment = prepare_experiment(settings, data, stored["weights"]["revision"] if stored and same_name else None)
-    manifest = manifest_of(experiment, aggregator)
-    simulation = Simulation(experiment, aggregator)
-    alone = reference_servers(simulation) if settings.evaluation.references else None
-    require_agreement("their experiment", [identity_of(manifest), {**vars(simulation.execution), "devices": None}])
+    engine = Engine(prepare_experiment(settings, data, revision, lineage), None if has_state else origin)
+    manifest = manifest_of(engine.experiment, engine.rule_description)
+    alone = reference_servers(engine) if settings.evaluation.references else None
+    state, history = engine.start()
+    require_agreement("their experiment", [identity_of(manifest), {**vars(engine.execution), "devices": None}])
     if folder:
         folder.claim(settings, manifest)
     finished = folder.results() if folder and stored else None
@@ -92,17 +110,18 @@ def _report(
         say("This run has finished.")
         return finished
 
-    display.show_plan(experiment, simulation.execution)
-    state, history = simulation.init(), History()
-    if folder and (restored := folder.checkpoints.restore(state.method)):
-        state, history = RunState(restored.rounds_done, restored.state), History(**restored.record)
-        say(f"Resuming after {state.rounds_done} of {simulation.timeline.rounds} rounds.")
+    display.show_plan(engine.experiment, engine.execution)
+    if folder and (restored := folder.checkpoints.restore(state.method, state.rule)):
+        state, history = RunState(restored.rounds_done, restored.state, restored.memory), History(**restored.record)
+    if state.rounds_done:
+        say(f"Resuming after {state.rounds_done} of {engine.rounds} rounds.")
     history.spent("preparation", time.monotonic() - started)
-    _train(simulation, state, history, folder)
+    state = _train(engine, state, history, folder)
+    if left_out := sorted({client for entry in history.rounds for client in entry.get("left_out", ())}):
+        note(f"Uploads that were not finite were left out, of client {some(left_out)}. See `rounds` in the results.")
 
     def publish(references: dict[str, Any] | None) -> dict[str, Any]:
-        as_json = json.dumps(build_report(simulation, history, references, manifest["aggregator"], notes))
-        report: dict[str, Any] = json.loads(as_json)
+        report: dict[str, Any] = json.loads(json.dumps(build_report(engine, state, history, references, notes)))
         if folder:
             folder.write_results(report)
         return report
@@ -111,61 +130,47 @@ def _report(
     if not alone:
         return report
     with _timed(history, "references"):
-        references = train_references(simulation, alone, folder.reference_checkpoints if folder else None)
+        references = train_references(engine, alone, folder.reference_checkpoints if folder else None)
     return publish(references)
 
 
-def _train(simulation: Simulation, state: RunState, history: History, folder: Workdir | None) -> None:
-    rounds, first, finish_times = simulation.timeline.rounds, state.rounds_done, []
+def _train(engine: Engine, state: RunState, history: History, folder: Workdir | None) -> RunState:
+    rounds, first, finish_times = engine.rounds, state.rounds_done, []
     with progress("Training", rounds, first) as report:
         for number in range(first, rounds):
-            state = _round(simulation, state, history, folder, report)
+            state = _round(engine, state, history, folder, report)
             finish_times.append(time.monotonic())
             # The first round is no guide, since it compiles.
             left = np.diff(finish_times).mean() * (rounds - number - 1) if first < number < rounds - 1 else None
             display.show_round(history.rounds[-1], rounds, left)
-            if state.rounds_done % simulation.timeline.rounds_per_phase == 0:
+            if state.rounds_done % engine.rounds_per_phase == 0:
                 display.show_phase(len(history.scores) - 1, history.scores[-1])
+    return state
 
 
 def _round(
-    simulation: Simulation, state: RunState, history: History, folder: Workdir | None, report: Callable[..., None]
+    engine: Engine, state: RunState, history: History, folder: Workdir | None, report: Callable[..., None]
 ) -> RunState:
     """Trains, tests if a phase ends, and only then saves, so that a checkpoint never holds a state that fails."""
-    number, started = state.rounds_done, time.monotonic()
-    journal = Journal(
-        lambda purpose, share: report(
-            number + _TRAINING_SHARE * share * (purpose == "training"), f"Round {number}: {purpose}"
-        )
-    )
+    number, started, runtime = state.rounds_done, time.monotonic(), engine.experiment.settings.runtime
     with _timed(history, "training"):
-        state = simulation.round(state, journal)
-    losses = [loss for entry in journal.losses if entry["purpose"] == "training" for loss in entry["loss"]]
-    history.rounds.append(
-        {
-            "round": number,
-            "loss": float(np.mean(losses)) if losses else None,
-            "seconds": time.monotonic() - started,
-            "seconds_by_purpose": journal.seconds,
-            "bytes_up": journal.bytes_up,
-            "bytes_down": journal.bytes_down,
-            "diagnostics": journal.diagnostics,
-        }
-    )
-    if state.rounds_done % simulation.timeline.rounds_per_phase == 0:
+        state, log = engine.round(state, display.within_round(report, number, f"Round {number}", _TRAINING_SHARE))
+    history.rounds.append(log.summary | {"seconds": time.monotonic() - started})
+    history.weights = None if log.weights is None else rounded(log.weights)
+
+    def testing(share: float) -> None:
+        report(number + _TRAINING_SHARE + (1 - _TRAINING_SHARE) * share, f"Round {number}: testing")
+
+    if state.rounds_done % engine.rounds_per_phase == 0:
         with _timed(history, "testing"):
-            history.scores.append(
-                simulation.evaluate(
-                    state,
-                    lambda share: report(
-                        number + _TRAINING_SHARE + (1 - _TRAINING_SHARE) * share, f"Round {number}: testing"
-                    ),
-                )
-            )
+            history.scores.append(engine.evaluate(state, testing))
     if folder:
         with _timed(history, "saving"):
-            history.log_bytes = folder.log_losses(journal.losses, history.log_bytes)
-            folder.checkpoints.save(state.rounds_done, state.method, asdict(history))
+            history.log_bytes = folder.log_losses(log.losses, history.log_bytes)
+            if runtime.record_uploads and log._record:
+                folder.records.save(number, log._record, None)
+            for store in [folder.kept] * (state.rounds_done in runtime.keep_rounds) + [folder.checkpoints]:
+                store.save(state.rounds_done, state.method, asdict(history), state.rule)
     return state
 
 

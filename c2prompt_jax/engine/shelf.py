@@ -12,7 +12,7 @@ import numpy as np
 
 from c2prompt_jax.arrays import Array, PyTree, take
 from c2prompt_jax.data.decoding import Form
-from c2prompt_jax.data.store import ImageStore
+from c2prompt_jax.data.joined import Store
 from c2prompt_jax.engine import steps
 from c2prompt_jax.engine.devices import chunks_of, over_clients
 from c2prompt_jax.engine.execution import Execution
@@ -25,7 +25,7 @@ _WITH_TOKENS = steps.table_name("hidden", True)
 
 
 class TrainingImages(NamedTuple):
-    store: ImageStore
+    store: Store
     labels: np.ndarray  # Real classes, by row of the catalogue.
     form: Form
     shape: tuple[int, int]  # That every stored image fits in.
@@ -39,6 +39,7 @@ class Stock(NamedTuple):
     places: np.ndarray  # In the tables.
     labels: np.ndarray  # In the task's head.
     shapes: np.ndarray  # Full heights and widths.
+    arriving: int  # How many of the first images are new to the client.
 
 
 class Shelf:
@@ -144,12 +145,14 @@ class Shelf:
         return np.array(found, np.int32).reshape(*positions.shape, *blank.shape[1:])
 
     def _allot(self, client: int, holding: int) -> Stock:
-        task, _, rows = self._plan.holdings[holding]
+        task, _, rows, *_ = self._plan.holdings[holding]
         free = self._free[client % len(self._free)]
         places = np.flatnonzero(free)[: len(rows)]
         free[places] = False
-        labels = self._plan.tasks[task].head_rows(self._images.labels[rows])
-        return Stock(holding, rows, places, labels, self._images.store.shapes(rows))
+        labels = self._plan.tasks[task].head_rows(self._images.labels[rows], client)
+        return Stock(
+            holding, rows, places, labels, self._images.store.shapes(rows), len(rows) - self._plan.tasks[task].carried
+        )
 
     def _unpack(self, arriving: list[int], clients: Client) -> None:
         if "images" in self.execution.kept:

@@ -1,50 +1,49 @@
-"""An experiment on its devices, as three steps: `init`, `round` and `evaluate`."""
+"""The loop of `run`, in the user's hands."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-import jax
+from ml_collections import ConfigDict
 
-from c2prompt_jax.aggregation import Aggregator
-from c2prompt_jax.arrays import PyTree
-from c2prompt_jax.engine.clients import Journal, VmappedClients
-from c2prompt_jax.engine.evaluation import Evaluator, Score
-from c2prompt_jax.engine.execution import choose_execution
-from c2prompt_jax.engine.experiment import Experiment
-from c2prompt_jax.engine.rounds import Server
-from c2prompt_jax.engine.shelf import Shelf
-from c2prompt_jax.engine.steps import Frozen
-
-
-class RunState(NamedTuple):
-    rounds_done: int
-    method: PyTree
+from c2prompt_jax.aggregation.interface import Aggregator
+from c2prompt_jax.engine.core import Engine, RoundLog
+from c2prompt_jax.engine.experiment import Data
+from c2prompt_jax.engine.model import Model
+from c2prompt_jax.engine.rounds import RunState
 
 
 class Simulation:
-    def __init__(self, experiment: Experiment, aggregator: Aggregator | None = None) -> None:
-        settings, data, backbone = experiment.settings, experiment.data, experiment.weights.backbone
-        self.experiment, self.timeline = experiment, data.timeline
-        self.federation = data.timeline.federation(settings, backbone.architecture)
-        self.server = Server(experiment.method, data.timeline, aggregator)
-        self.server.check_aggregator(backbone, self.federation)
+    """The steps that `run` takes, with its arguments. Nothing is printed or saved.
 
-        self.execution = execution = choose_execution(experiment.workload(data.plan), settings.runtime)
-        prepared = backbone.prepared(execution.precision, execution.unroll, execution.remat)
-        self.frozen = execution.devices.put(Frozen(prepared, experiment.method.first_block))
-        self.shelf = Shelf(self.frozen, execution, data.plan, data.training_images, settings.train)
-        self.evaluator = Evaluator(self.frozen, execution, data)
+    A step returns a new state and leaves the old one as it is, so a round can be played again.
+
+    Attributes:
+        rounds: How many the experiment has.
+        rounds_per_phase: `run` evaluates after every so many.
+    """
+
+    def __init__(
+        self, config: ConfigDict | Mapping[str, Any], aggregator: Aggregator | None = None, *, data: Data = None
+    ) -> None:
+        self._engine = Engine.of(config, aggregator, data)
+        self.rounds, self.rounds_per_phase = self._engine.rounds, self._engine.rounds_per_phase
 
     def init(self) -> RunState:
-        return RunState(0, self.server.method.init())
+        """The state before the first round, or that of the config's `origin`."""
+        return self._engine.init()
 
-    def round(self, state: RunState, journal: Journal) -> RunState:
-        clients_in = partial(VmappedClients, self.shelf, self.federation, journal=journal)
-        method_state, journal.diagnostics = self.server.play(state.method, state.rounds_done, clients_in)
-        return RunState(state.rounds_done + 1, jax.block_until_ready(method_state))
+    def round(self, state: RunState) -> tuple[RunState, RoundLog]:
+        """Plays the next round."""
+        return self._engine.round(state)
 
-    def evaluate(self, state: RunState, report: Callable[[float], None] = lambda share: None) -> dict[str, Score]:
-        now = self.timeline.round(state.rounds_done - 1)
-        predictor = self.server.method.predictor(state.method, now)
-        return self.evaluator.scores(predictor, now, self.experiment.settings.evaluation.task_free, report)
+    def evaluate(self, state: RunState) -> dict[str, dict[str, Any]]:
+        """Scores by name: `test`, any `validation` and `held_out`, and the first two again as `..._task_free`.
+
+        A score has `accuracy` and `balanced_accuracy` by task, None before its start, and `pooled_accuracy`.
+        That of `held_out` has one `accuracy`.
+        """
+        return self._engine.evaluate(state)
+
+    def model(self, state: RunState, client: int | None = None) -> Model:
+        """The model of a state, as `load` gives it."""
+        return self._engine.model(state, client)

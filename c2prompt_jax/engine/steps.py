@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import Partial
 
 from c2prompt_jax.arrays import Array, PyTree, take, where_rows
 from c2prompt_jax.backbone.vit import Backbone
@@ -70,6 +71,10 @@ class Fold:
     combine: Callable[[PyTree, PyTree], PyTree] = field(metadata=STATIC)
 
 
+def as_pytree(function: Callable[..., PyTree]) -> Partial:
+    return function if isinstance(function, Partial) else Partial(function)
+
+
 def add(first: PyTree, second: PyTree) -> PyTree:
     return jax.tree.map(jnp.add, first, second)
 
@@ -106,8 +111,12 @@ def gradient(
     feed: Feed,
     weights: dict[str, Array],
     with_tokens: bool,
+    totals: dict[str, Array] | None = None,
 ) -> tuple[PyTree, tuple[dict[str, Array], PyTree]]:
-    """One micro-batch's part of the gradient, of each loss and of the tally."""
+    """One micro-batch's part of the gradient, of each term and of the tally.
+
+    `totals` are the whole batch's terms, if the objective combines them and this is only a part of the batch.
+    """
     batch = observe(frozen, tables, client, feed, with_tokens)
     teach = partial(objective.teach, frozen.backbone, client.start, client.own, batch)
     batch = batch._replace(targets=_kept(tables, table_name("targets", with_tokens), feed, teach))
@@ -115,7 +124,10 @@ def gradient(
     def loss(params: PyTree) -> tuple[Array, tuple[dict[str, Array], PyTree]]:
         terms, tally = objective.terms(frozen.backbone, params, client.own, batch)
         weighted = {name: (weights.get(name, weights["mean"]) * term).sum() for name, term in terms.items()}
-        return jnp.stack(list(weighted.values())).sum(), (weighted, tally)
+        whole = (
+            weighted if totals is None else {n: totals[n] + t - jax.lax.stop_gradient(t) for n, t in weighted.items()}
+        )
+        return jnp.stack(list((objective.combine(client.own, whole) or whole).values())).sum(), (weighted, tally)
 
     return jax.grad(loss, has_aux=True)(params)
 
@@ -125,8 +137,10 @@ def descend(frozen: Frozen, tables: Tables, shared: tuple[Descent, Segment], own
     (descent, segment), (client, (params, optimiser_state), feed) = shared, own
 
     @jax.jit  # So that asking for its shapes does not trace it a second time.
-    def part_gradient(params: PyTree, part: Feed, weights: dict[str, Array], with_tokens: Array) -> PyTree:
-        either = partial(gradient, frozen, tables, descent.objective, client, params, part, weights)
+    def part_gradient(
+        params: PyTree, part: Feed, weights: dict[str, Array], with_tokens: Array, totals: PyTree
+    ) -> PyTree:
+        either = partial(gradient, frozen, tables, descent.objective, client, params, part, weights, totals=totals)
         if client.label_tokens is None:
             return either(False)
         return jax.lax.cond(with_tokens, partial(either, True), partial(either, False))
@@ -137,24 +151,34 @@ def descend(frozen: Frozen, tables: Tables, shared: tuple[Descent, Segment], own
         return {name: weight.reshape(batch.mask.shape) for name, weight in weights.items()}
 
     first = take(feed, 0)
-    nothing = _zeros(part_gradient, params, take(first, 0), take(weigh(first), 0), segment.with_tokens[0])
+    nothing = _zeros(part_gradient, params, take(first, 0), take(weigh(first), 0), segment.with_tokens[0], None)
+    no_terms, no_tally = nothing[1]
+    combine = partial(descent.objective.combine, client.own)
 
     def step(index: Array, carry: PyTree) -> PyTree:
         (params, optimiser_state), losses, tally = carry
         batch = take(feed, index)
         weights = weigh(batch)
 
-        def accumulate(part: Array, total: PyTree) -> PyTree:
-            return add(total, part_gradient(params, take(batch, part), take(weights, part), segment.with_tokens[index]))
+        def over_parts(keep: Callable[[PyTree], PyTree], totals: PyTree) -> PyTree:
+            def accumulate(part: Array, so_far: PyTree) -> PyTree:
+                found = part_gradient(
+                    params, take(batch, part), take(weights, part), segment.with_tokens[index], totals
+                )
+                return add(so_far, keep(found))
 
-        gradients, (terms, tallied) = _loop(segment.micro_batches[index], len(batch.mask), accumulate, nothing)
+            return _loop(segment.micro_batches[index], len(batch.mask), accumulate, keep(nothing))
+
+        needs_totals = len(batch.mask) > 1 and combine(no_terms) is not None
+        totals = over_parts(lambda found: found[1][0], None) if needs_totals else None
+        gradients, (terms, tallied) = over_parts(lambda found: found, totals)
+        terms = combine(terms) or terms
         updates, next_state = descent.transformation.update(gradients, optimiser_state)
         # A client that has run out of batches keeps everything, Adam's count included.
         trained = where_rows(batch.mask.any(), (optax.apply_updates(params, updates), next_state), carry[0])
         return trained, {name: losses[name].at[index].set(terms[name]) for name in terms}, add(tally, tallied)
 
-    no_terms, no_tally = nothing[1]
-    no_losses = {name: jnp.zeros(len(feed.mask)) for name in no_terms}
+    no_losses = {name: jnp.zeros(len(feed.mask)) for name in combine(no_terms) or no_terms}
     return _loop(segment.steps, len(feed.mask), step, ((params, optimiser_state), no_losses, no_tally))
 
 

@@ -27,6 +27,10 @@ class Workdir:
         self.path = Path(path).expanduser().absolute()
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.reference_checkpoints = Checkpoints(self.path / "references")
+        self.kept, self.records = (
+            Checkpoints(self.path / "kept", keep=None),
+            Checkpoints(self.path / "records", keep=None),
+        )
         self.results_file, self._losses_file = self.path / "results.json", self.path / "losses.jsonl"
         self._manifest_file = self.path / "experiment.json"
         self._lock: FileLock | None = None
@@ -52,12 +56,17 @@ class Workdir:
                 raise C2PromptError(
                     f"{self._manifest_file} is damaged. Restore it, or use a new work directory."
                 ) from error
-        for name in ("results.json", "losses.jsonl", "checkpoints", "references"):
+        for name in ("results.json", "losses.jsonl", "checkpoints", "references", "kept", "records"):
             if (self.path / name).exists() and not self._manifest_file.exists():
                 raise C2PromptError(
                     f"{self.path} has {name} but no experiment.json, so it is not ours. Use a new work directory."
                 )
         return None
+
+    def require_manifest(self) -> dict[str, Any]:
+        if (manifest := self.manifest()) is None:
+            raise C2PromptError(f"{self.path} is not a work directory: it has no experiment.json.")
+        return manifest
 
     def reconcile(self, settings: Settings) -> Settings:
         """The settings to run with here, or an error that names how they differ from the stored ones."""

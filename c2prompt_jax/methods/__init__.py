@@ -1,14 +1,48 @@
-"""One module for each method, with its `Settings` dataclass and `build(settings, federation)`."""
+"""What a method of your own is written with. `docs/new-method.md` is the guide.
 
-from importlib import import_module
-from types import ModuleType
+Each of our methods is one module here, whose `build` is its class.
+"""
 
-from c2prompt_jax.errors import unknown
+from c2prompt_jax.methods.exchange import store_shared, train_shared, uploads_of
+from c2prompt_jax.methods.heads import Classifier, apply_head, heads_of, initial_heads, store_heads
+from c2prompt_jax.methods.interface import (
+    STATIC,
+    Batch,
+    Clients,
+    Federation,
+    LabelTokens,
+    Method,
+    Objective,
+    Predictor,
+    Recipe,
+    Round,
+    Trained,
+    pytree,
+)
+from c2prompt_jax.methods.registry import NAMES, find, register
 
-NAMES = ("c2prompt", "c2prompt_released", "powder")
-
-
-def find(name: str) -> ModuleType:
-    if name not in NAMES:
-        raise unknown("method", str(name), NAMES)
-    return import_module(f"{__name__}.{name}")
+__all__ = [
+    "NAMES",
+    "STATIC",
+    "Batch",
+    "Classifier",
+    "Clients",
+    "Federation",
+    "LabelTokens",
+    "Method",
+    "Objective",
+    "Predictor",
+    "Recipe",
+    "Round",
+    "Trained",
+    "apply_head",
+    "find",
+    "heads_of",
+    "initial_heads",
+    "pytree",
+    "register",
+    "store_heads",
+    "store_shared",
+    "train_shared",
+    "uploads_of",
+]

@@ -5,7 +5,7 @@ that class's global distribution. Class-aware prompt aggregation (CPA) mixes com
 """
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ from c2prompt_jax.aggregation import Uploads
 from c2prompt_jax.arrays import Array, PyTree, size_in_bytes, take, where_rows
 from c2prompt_jax.distributions import Moments
 from c2prompt_jax.methods import powder
-from c2prompt_jax.methods.heads import by_real_class
+from c2prompt_jax.methods.exchange import by_real_class
 from c2prompt_jax.methods.interface import Batch, Clients, Federation, LabelTokens, Objective, Recipe, Round, pytree
 from c2prompt_jax.schema import Count, NonNegative, Positive, Probability
 from c2prompt_jax.seeds import random_for
@@ -62,11 +62,13 @@ class CompensationObjective(Objective):
 
 
 class C2Prompt(powder.Powder):
-    settings: Settings
+    Settings = Settings
 
-    def __init__(self, settings: Settings, federation: Federation) -> None:
+    def __init__(self, settings: Any, federation: Federation) -> None:
         super().__init__(settings, federation)
         self.label_token_count = settings.lcdc_length if settings.lcdc and settings.lcdc_probability else 0
+        if settings.cpa:
+            self.aggregator = aggregation.class_aware(settings.tau, "unit" if settings.normalise_histograms else "none")
 
     def init(self) -> State:
         classes, width = self.federation.class_count, self.federation.width
@@ -104,17 +106,13 @@ class C2Prompt(powder.Powder):
         trained = clients.minimise("compensation", CompensationObjective(), start, recipe, targets, who=now.joining)
         return replace(state, compensation=where_rows(jnp.asarray(now.joining), trained.params, state.compensation))
 
-    def train(self, state: State, now: Round, clients: Clients) -> Uploads:  # type: ignore[override]
+    def train(self, state: State, now: Round, clients: Clients) -> tuple[State, Uploads]:  # type: ignore[override]
         tokens = LabelTokens(state.compensation, self.settings.lcdc_probability) if self.label_token_count else None
         uploads, histograms = self.train_slots(state, now, clients, tokens)
-        if self.settings.cpa:
-            clients.count_traffic(up=size_in_bytes((histograms[0], now.class_counts[0])))
-        return uploads._replace(histograms=by_real_class(histograms, self.federation, now))
-
-    def aggregate(self, uploads: Uploads) -> tuple[PyTree, dict[str, Array]]:
-        if not self.settings.cpa:
-            return super().aggregate(uploads)
-        return aggregation.class_aware(uploads, self.settings.tau, self.settings.normalise_histograms)
+        return state, uploads._replace(
+            histograms=by_real_class(histograms, self.federation, now),
+            class_statistics=state.class_moments if self.settings.lcdc else None,
+        )
 
 
 build = C2Prompt

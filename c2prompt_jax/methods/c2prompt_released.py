@@ -28,13 +28,10 @@ class Settings(c2prompt.Settings):
 
 
 class Released(c2prompt.C2Prompt):
-    settings: Settings
+    Settings = Settings
 
-    def train(self, state: Any, now: Round, clients: Clients) -> Uploads:
+    def train(self, state: Any, now: Round, clients: Clients) -> tuple[Any, Uploads]:
         return super().train(self._related(state, now), now, clients)
-
-    def commit(self, state: Any, now: Round, uploads: Uploads) -> Any:
-        return super().commit(self._related(state, now), now, uploads)
 
     def selection(self, now: Round) -> tuple[int, int]:
         settings, (first, _) = self.settings, super().selection(now)

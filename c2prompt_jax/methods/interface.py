@@ -5,14 +5,15 @@ Beyond the letters listed in `arrays`, H counts holdings.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 
-from c2prompt_jax.aggregation import Uploads
+from c2prompt_jax.aggregation import Uploads, keep_own
+from c2prompt_jax.aggregation.interface import Aggregator
 from c2prompt_jax.arrays import Array, PyTree, shares
 from c2prompt_jax.errors import C2PromptError
 from c2prompt_jax.settings import TrainSettings
@@ -30,6 +31,7 @@ def pytree(cls: type[Class]) -> type[Class]:
 
 
 STATIC = {"static": True}
+TRAINING = "training"  # The purpose of a round's local training.
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Federation:
     task_classes: np.ndarray  # [T, Y] the real class of each row of a task's head, padded with 0
     class_mask: np.ndarray  # [T, Y] which of those rows have training images
     holding_tasks: np.ndarray  # [H]
+    task_phases: np.ndarray  # [T] the phase in which each task starts
+    task_known: bool  # Whether the model is told a test image's task.
 
     def check_blocks(self, field: str, blocks: tuple[int, ...]) -> None:
         if blocks[-1] >= self.depth:
@@ -69,6 +73,16 @@ class Round(NamedTuple):
     ended: np.ndarray  # [H] those that have ended once this phase is over
     started_tasks: np.ndarray  # [T]
 
+    def by_task(self, federation: Federation) -> "Round":
+        """The same round for a method whose slots belong to tasks: it speaks of tasks where this one has holdings."""
+
+        def any_holding(chosen: np.ndarray) -> np.ndarray:
+            return np.isin(np.arange(len(self.started_tasks)), federation.holding_tasks[chosen])
+
+        started = any_holding(self.started)
+        new, ended = started & ~any_holding(self.started & ~self.new), started & ~any_holding(~self.ended)
+        return self._replace(holding_ids=self.task_ids, started=started, new=new, ended=ended)
+
 
 class Batch(NamedTuple):
     """One client's images, as far as the frozen backbone takes them. What a function does not use is not computed."""
@@ -86,6 +100,11 @@ class Batch(NamedTuple):
         """One-hot labels [B, Y], all zero for padding."""
         return jax.nn.one_hot(self.labels, len(self.class_mask)) * self.mask[:, None]
 
+    def each(self, function: Callable[["Batch"], PyTree]) -> PyTree:
+        """Calls `function` on every example as a batch of one, and stacks the results, [B, ...]."""
+        examples = jax.tree.map(lambda leaf: leaf[:, None], self._replace(class_mask=None))  # type: ignore[arg-type]
+        return jax.vmap(lambda one: function(one._replace(class_mask=self.class_mask)))(examples)
+
 
 class Objective(ABC):
     """One client's loss. A subclass is a `pytree` of what all clients share; `own` is what differs between them."""
@@ -97,6 +116,14 @@ class Objective(ABC):
     def weights(self, own: PyTree, labels: Array, mask: Array) -> dict[str, Array]:
         """The weights [B] of any terms that are not a plain mean. This sees the whole batch, never a micro-batch."""
         return {}
+
+    def combine(self, own: PyTree, totals: dict[str, Array]) -> dict[str, Array] | None:
+        """The losses to add up, if they are not simply `totals`, which are the terms' weighted sums over a batch."""
+        return None
+
+    def logits(self, backbone: "Backbone", params: PyTree, own: PyTree, batch: Batch) -> Array:
+        """[B, Y], for the rules that ask a client about its model."""
+        raise C2PromptError(f"This rule needs a model's logits, but {type(self).__name__} defines no `logits`.")
 
     def teach(self, backbone: "Backbone", start: PyTree, own: PyTree, batch: Batch) -> Array | None:
         """Targets [B, ...] from the parameters that training started with. They arrive as `batch.targets`."""
@@ -134,7 +161,7 @@ class Trained(NamedTuple):
 
 
 class Clients(Protocol):
-    """The engine's two operations, each mapped over clients.
+    """The engine's operations, each mapped over clients.
 
     `own`, `params` and results have the client axis first. `purpose` names the work in logs and seeds its draws.
     `who` [K] picks who takes part, by default the active clients. The others yield zeros and keep their params.
@@ -153,6 +180,18 @@ class Clients(Protocol):
         `function` is defined at module level, or is a `jax.tree_util.Partial` of one, so that it compiles once.
         """
 
+    def pool(
+        self,
+        purpose: str,
+        function: Callable[["Backbone", PyTree, Batch], PyTree],
+        own: PyTree = None,
+        who: np.ndarray | None = None,
+    ) -> PyTree:
+        """Adds up `function` over the images that arrive in this phase, of all joining clients together, in float64.
+
+        The result has no client axis, and is never held for more than one client on a device.
+        """
+
     def minimise(
         self,
         purpose: str,
@@ -163,7 +202,11 @@ class Clients(Protocol):
         who: np.ndarray | None = None,
         label_tokens: LabelTokens | None = None,
     ) -> Trained:
-        """Trains each client's `params` on its images."""
+        """Trains each client's `params` on its images.
+
+        Once a round, a method calls this for the purpose "training", with a dict of `prompts` and `head`. That call
+        is the one that a rule's requests and penalties, simulated faults and recordings apply to.
+        """
 
     def count_traffic(self, up: int = 0, down: int = 0, who: np.ndarray | None = None) -> None:
         """Records the bytes that each client would send to the server, and receive from it."""
@@ -178,31 +221,42 @@ class Predictor(ABC):
 
 
 class Method(ABC):
-    """Pure functions of a state, which is a pytree of fixed shapes. A round is `train`, `aggregate`, `commit`."""
+    """Pure functions of a state, which is a pytree of fixed shapes. A round is `train`, a rule, and `commit`."""
 
-    first_block: int  # The first block that the method adapts. Those before it run once for all passes.
+    Settings: ClassVar[type[Any]]  # A frozen dataclass of the config's `method` fields, the first being `name`.
+    task_free_defaults: ClassVar[Mapping[str, Any]] = {}  # Config fields, for scenarios that do not give the task.
+    trains: ClassVar[bool] = True  # If not, it has no use for `train.*`, and sees each image as its test view.
+    first_block: int = 0  # The first block that the method adapts. Those before it run once for all passes.
     label_token_count: int = 0
+    aggregator: Aggregator = keep_own()  # A user's takes the place of this.
+
+    def __init__(self, settings: Any, federation: Federation) -> None:
+        self.settings, self.federation = settings, federation
 
     @abstractmethod
-    def init(self) -> Any: ...
+    def init(self) -> Any:
+        """The state before the first round."""
 
     def start_phase(self, state: Any, now: Round, clients: Clients) -> Any:
+        """Runs before a phase's first round."""
         return state
 
     @abstractmethod
-    def train(self, state: Any, now: Round, clients: Clients) -> Uploads: ...
-
-    def aggregate(self, uploads: Uploads) -> tuple[PyTree, dict[str, Array]]:
-        """Each client's new prompts, and figures to log. A user's aggregator takes the place of this."""
-        return uploads.prompts, {}
+    def train(self, state: Any, now: Round, clients: Clients) -> tuple[Any, Uploads]:
+        """The state, changed only in what clients keep to themselves, and what they send."""
 
     @abstractmethod
     def commit(self, state: Any, now: Round, uploads: Uploads) -> Any:
-        """Stores a round's result. `uploads.prompts` are the aggregated ones."""
+        """Stores the active clients' aggregated prompts and heads, and makes any update of the server's own."""
 
     def end_phase(self, state: Any, now: Round, clients: Clients) -> Any:
         """Runs after a phase has been tested, if another follows, while its clients still have their images."""
         return state
 
     @abstractmethod
-    def predictor(self, state: Any, now: Round) -> Predictor: ...
+    def predictor(self, state: Any, now: Round) -> Predictor:
+        """The model to test."""
+
+    def matrices(self, state: Any) -> dict[str, Array]:
+        """Any that a report should draw, by name."""
+        return {}

@@ -43,6 +43,9 @@ class SlotObjective(Objective):
         prompts, alpha = compose(batch.query, selected_slots(self.mixed_pool, own.mixture, change), own.mixture.weight)
         return apply_head(params["head"], prompted_features(backbone, self.blocks, batch.hidden, prompts)), alpha
 
+    def logits(self, backbone: "Backbone", params: PyTree, own: ClientView, batch: Batch) -> Array:
+        return self.forward(backbone, params, own, batch)[0]
+
     def terms(
         self, backbone: "Backbone", params: PyTree, own: ClientView, batch: Batch
     ) -> tuple[dict[str, Array], Array]:
@@ -62,7 +65,7 @@ class SlotObjective(Objective):
     def teach(self, backbone: "Backbone", start: PyTree, own: ClientView, batch: Batch) -> Array:
         return jax.lax.cond(
             self.distillation_weight > 0,
-            lambda: self.forward(backbone, start, own, batch)[0],
+            lambda: self.logits(backbone, start, own, batch),
             lambda: jnp.zeros(batch.membership.shape),
         )
 

@@ -1,7 +1,7 @@
 """Who holds which images in which phase, as plain data.
 
-A scenario is a module with a `Settings` dataclass, `check(settings, class_count)`, which needs no data, and
-`plan(settings, catalogue, seed)`.
+A scenario is a module with a `Settings` dataclass, `TASK_KNOWN`, which says whether a model is told a test image's
+task, `check(settings, class_count)`, which needs no data, and `plan(settings, catalogue, seed)`.
 """
 
 from importlib import import_module
@@ -9,7 +9,7 @@ from types import ModuleType
 
 from c2prompt_jax.errors import unknown
 
-NAMES = ("overlapping",)
+NAMES = ("overlapping", "class_incremental", "domains")
 
 
 def find(name: str) -> ModuleType:

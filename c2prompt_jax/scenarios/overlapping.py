@@ -17,6 +17,7 @@ from c2prompt_jax.scenarios.plan import Plan, Task, join, last_phases
 from c2prompt_jax.schema import Count, Index, Share
 from c2prompt_jax.seeds import random_for
 
+TASK_KNOWN = True
 _COVERAGE = 0.9  # The share of the classes that tasks of an automatic size take in.
 
 

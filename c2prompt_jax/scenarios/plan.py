@@ -1,7 +1,7 @@
 """The plan of a run. Images are rows of the dataset's catalogue."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -25,15 +25,19 @@ class Task:
     test: np.ndarray
     validation: np.ndarray = field(default_factory=no_rows)
     name: str | None = None
+    carried: int = 0  # How many images, at the end of each client's, it already had in the phase before.
+    spans: Mapping[int, tuple[int, int]] | None = None  # Each client's first and last phase, if they may differ.
+    flipped: frozenset[int] = frozenset()  # Clients that have the task's classes in reverse order.
 
     @property
     def all_train(self) -> np.ndarray:
         return join(list(self.train.values()))
 
-    def head_rows(self, labels: np.ndarray) -> np.ndarray:
-        """The position of each real class among the task's."""
+    def head_rows(self, labels: np.ndarray, client: int) -> np.ndarray:
+        """The position of each real class among the task's, as a client has it."""
         order = np.argsort(self.classes)
-        return order[np.searchsorted(self.classes, labels, sorter=order)]
+        rows = order[np.searchsorted(self.classes, labels, sorter=order)]
+        return len(self.classes) - 1 - rows if client in self.flipped else rows
 
 
 class Holding(NamedTuple):
@@ -42,6 +46,8 @@ class Holding(NamedTuple):
     task: int
     client: int
     rows: np.ndarray
+    first_phase: int
+    last_phase: int
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,9 @@ class Plan:
     clients: int
     phases: int
     rounds_per_phase: int
+    task_known: bool = True
+    held_out: np.ndarray = field(default_factory=no_rows)  # Tested after every phase, and part of no task.
+    held_out_name: str | None = None
 
     @property
     def rounds(self) -> int:
@@ -58,15 +67,42 @@ class Plan:
     @property
     def tested(self) -> list[np.ndarray]:
         """Every set of images that is scored."""
-        return [rows for task in self.tasks for rows in (task.test, task.validation)]
+        of_tasks = [rows for task in self.tasks for rows in (task.test, task.validation)]
+        return [*of_tasks, self.held_out] if len(self.held_out) else of_tasks
 
     @cached_property
     def holdings(self) -> tuple[Holding, ...]:
         return tuple(
-            Holding(index, client, rows)
+            Holding(index, client, rows, *(task.spans[client] if task.spans else (task.first_phase, task.last_phase)))
             for index, task in enumerate(self.tasks)
             for client, rows in sorted(task.train.items())
             if len(rows)
+        )
+
+    def followed_by(self, sequel: "Plan", first_row: int, labels: np.ndarray) -> "Plan":
+        """Appends a plan whose images start at `first_row` of a joint catalogue, and whose classes become `labels`."""
+        later = [
+            replace(
+                task,
+                classes=tuple(labels[list(task.classes)].tolist()),
+                first_phase=task.first_phase + self.phases,
+                last_phase=task.last_phase + self.phases,
+                train={client: rows + first_row for client, rows in task.train.items()},
+                test=task.test + first_row,
+                validation=task.validation + first_row,
+                spans=task.spans
+                and {client: (first + self.phases, last + self.phases) for client, (first, last) in task.spans.items()},
+            )
+            for task in sequel.tasks
+        ]
+        clients, phases = max(self.clients, sequel.clients), self.phases + sequel.phases
+        return replace(
+            self,
+            tasks=(*self.tasks, *later),
+            clients=clients,
+            phases=phases,
+            held_out=sequel.held_out + first_row,
+            held_out_name=sequel.held_out_name,
         )
 
     def holdings_in(self, phase: int) -> dict[int, int]:
@@ -74,12 +110,23 @@ class Plan:
         return {
             holding.client: index
             for index, holding in enumerate(self.holdings)
-            if self.tasks[holding.task].first_phase <= phase <= self.tasks[holding.task].last_phase
+            if holding.first_phase <= phase <= holding.last_phase
         }
 
 
 def join(parts: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([no_rows(), *parts])
+
+
+def capped(catalogue: Catalogue, rows: np.ndarray, most: int | None) -> np.ndarray:
+    """The first `most` of each class, class by class."""
+    return join([of_class[:most] for of_class in catalogue.by_class(rows)])
+
+
+def by_client(rows: np.ndarray, owners: np.ndarray) -> dict[int, np.ndarray]:
+    order = np.argsort(owners, kind="stable")
+    clients, firsts = np.unique(owners[order], return_index=True)
+    return dict(zip(clients.tolist(), np.split(rows[order], firsts[1:]), strict=False))
 
 
 def last_phases(starts: Sequence[tuple[int, int]], phases: int) -> list[int]:
@@ -101,11 +148,15 @@ def check_plan(plan: Plan, catalogue: Catalogue) -> None:
         if not len(task.all_train):
             raise C2PromptError(
                 f"No training image is left for {title}, with classes {names}. "
-                "Raise scenario.share, use fewer clients or phases, or add images."
+                "Add images, use fewer clients or phases, or raise any scenario.share."
             )
         if not len(task.test):
             raise C2PromptError(f"There is no test image for {title}, with classes {names}. Add some to the data.")
         missing = np.setdiff1d(task.classes, catalogue.labels[task.all_train])
         untrained += [f"{catalogue.class_names[label]} in {title}" for label in missing]
+    if not plan.task_known:  # A class that one task lacks is learned from the others.
+        learned = catalogue.labels[join([task.all_train for task in plan.tasks])]
+        planned = [label for task in plan.tasks for label in task.classes]
+        untrained = [catalogue.class_names[label] for label in np.setdiff1d(planned, learned)]
     if untrained:
         note(f"No training image for {some(untrained, 20)}. Such a class is masked: its test images count as errors.")

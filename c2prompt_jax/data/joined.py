@@ -1,0 +1,52 @@
+"""Two datasets as one, for a run that continues another. The second's rows follow the first's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Union
+
+import numpy as np
+
+from c2prompt_jax.catalogue import Catalogue
+from c2prompt_jax.data.decoding import Form
+from c2prompt_jax.data.store import ImageStore
+from c2prompt_jax.text import canonical
+
+Store = Union[ImageStore, "JoinedStore"]
+
+
+def join_catalogues(first: Catalogue, second: Catalogue) -> tuple[Catalogue, np.ndarray]:
+    """Classes match by name, and new ones come last. Also returns the joint label of each of the second's classes."""
+    known = {canonical(name) for name in first.class_names}
+    names = (*first.class_names, *(name for name in second.class_names if canonical(name) not in known))
+    positions = {canonical(name): label for label, name in enumerate(names)}
+    relabelled = np.array([positions[canonical(name)] for name in second.class_names])
+    labels = np.concatenate([first.labels, relabelled[second.labels]])
+    return Catalogue(names, labels, np.concatenate([first.splits, second.splits])), relabelled
+
+
+@dataclass(frozen=True)
+class JoinedStore:
+    """Reads from two stores whose images have been prepared."""
+
+    first: Store
+    second: Store
+    first_size: int
+
+    @property
+    def cached_bytes(self) -> int:
+        return self.first.cached_bytes + self.second.cached_bytes
+
+    def load(self, rows: np.ndarray, form: Form, shape: tuple[int, int]) -> np.ndarray:
+        return self._gather(rows, lambda store, own: store.load(own, form, shape))
+
+    def digests(self, rows: np.ndarray) -> np.ndarray:
+        return self._gather(rows, lambda store, own: store.digests(own))
+
+    def shapes(self, rows: np.ndarray) -> np.ndarray:
+        return self._gather(rows, lambda store, own: store.shapes(own))
+
+    def _gather(self, rows: np.ndarray, read: Callable[[Store, np.ndarray], np.ndarray]) -> np.ndarray:
+        later = rows.ravel() >= self.first_size
+        parts = read(self.first, rows.ravel()[~later]), read(self.second, rows.ravel()[later] - self.first_size)
+        gathered = np.concatenate(parts)[np.argsort(later, kind="stable").argsort()]
+        return gathered.reshape(*rows.shape, *gathered.shape[1:])

@@ -1,0 +1,88 @@
+"""Gets the data, plans the tasks, and decodes the images that they use."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from c2prompt_jax import scenarios
+from c2prompt_jax.catalogue import Catalogue
+from c2prompt_jax.data import sources
+from c2prompt_jax.data.arrays import Arrays
+from c2prompt_jax.data.decoding import Centre, CropSource, Form
+from c2prompt_jax.data.joined import JoinedStore, Store, join_catalogues
+from c2prompt_jax.data.store import ImageStore
+from c2prompt_jax.engine.participation import with_participation
+from c2prompt_jax.engine.shelf import TrainingImages
+from c2prompt_jax.engine.timeline import Timeline
+from c2prompt_jax.messages import note
+from c2prompt_jax.scenarios.plan import Plan, check_plan, join
+from c2prompt_jax.settings import Settings
+from c2prompt_jax.storage import cache_folder
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    catalogue: Catalogue
+    plan: Plan
+    store: Store
+    centre: Centre
+    training_form: Form
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return Timeline.of(self.plan, self.catalogue)
+
+    @cached_property
+    def training_images(self) -> TrainingImages:
+        shape = self.centre.size, self.centre.size
+        if isinstance(self.training_form, CropSource):
+            largest = self.store.shapes(join([holding.rows for holding in self.plan.holdings])).max(0)
+            shape = tuple(np.minimum(largest, self.training_form.limit).tolist())
+        return TrainingImages(self.store, self.catalogue.labels, self.training_form, shape)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the pixels and labels of the images that the run uses, in the order in which it is given them."""
+        digest = hashlib.sha256()
+        for rows in [*(holding.rows for holding in self.plan.holdings), *self.plan.tested]:
+            digest.update(repr([self.store.digests(rows).tolist(), self.catalogue.labels[rows].tolist()]).encode())
+        return digest.hexdigest()
+
+    def followed_by(self, sequel: "PreparedData") -> "PreparedData":
+        first_row = len(self.catalogue.labels)
+        catalogue, labels = join_catalogues(self.catalogue, sequel.catalogue)
+        plan, store = (
+            self.plan.followed_by(sequel.plan, first_row, labels),
+            JoinedStore(self.store, sequel.store, first_row),
+        )
+        trained, tested = store.digests(join([task.all_train for task in plan.tasks])), store.digests(join(plan.tested))
+        if leaked := len(np.intersect1d(trained, tested)):
+            note(f"{leaked} images are trained on in one task and tested in another, which flatters the results.")
+        return replace(self, catalogue=catalogue, plan=plan, store=store)
+
+
+def check_data_settings(settings: Settings, arrays: Arrays | None = None) -> None:
+    if arrays is None and (class_count := sources.check(settings.data)):
+        scenarios.find(settings.scenario.name).check(settings.scenario, class_count)
+
+
+def prepare_data(settings: Settings, arrays: Arrays | None = None) -> PreparedData:
+    scenario = scenarios.find(settings.scenario.name)
+    dataset = sources.open_dataset(settings.data, settings.runtime, arrays)
+    if dataset.catalogue.sites is None:
+        scenario.check(settings.scenario, len(dataset.catalogue.class_names))
+
+    centre = Centre.of(settings.data, settings.backbone.image_size)
+    training_form = CropSource(2 * centre.size) if settings.train.augment == "crop" else centre
+    store = ImageStore(dataset.images, cache_folder(settings.runtime))
+    catalogue = sources.complete_splits(dataset, store, settings.data, [centre, training_form])
+    plan = scenario.plan(settings.scenario, catalogue, settings.seed)
+    check_plan(plan, catalogue)
+    plan = with_participation(plan, settings.federation)
+
+    needs: dict[Form, list[np.ndarray]] = {centre: plan.tested}
+    needs[training_form] = needs.get(training_form, []) + [holding.rows for holding in plan.holdings]
+    store.prepare({form: join(parts) for form, parts in needs.items()})
+    return PreparedData(catalogue, plan, store, centre, training_form)

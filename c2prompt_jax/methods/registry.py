@@ -1,0 +1,50 @@
+"""Finds a method by name. A stored config only ever holds the name, so opening a run executes nobody's code."""
+
+import dataclasses
+import inspect
+import re
+from importlib import import_module
+from typing import TypeVar
+
+from c2prompt_jax.errors import C2PromptError, unknown
+from c2prompt_jax.methods.interface import Method
+from c2prompt_jax.names import METHODS
+
+NAMES = METHODS
+
+AnyMethod = TypeVar("AnyMethod", bound=type[Method])
+_USERS: dict[str, type[Method]] = {}
+
+
+def find(name: str) -> type[Method]:
+    """The class of one of our methods, or of a registered one."""
+    if name in NAMES:
+        method: type[Method] = import_module(f"{__package__}.{name}").build
+        return method
+    if name not in list(_USERS):
+        raise C2PromptError(
+            f"{unknown('method', str(name), [*NAMES, *_USERS])} A method of your own must be imported first."
+        )
+    return _USERS[name]
+
+
+def register(method: AnyMethod) -> AnyMethod:
+    """A class decorator, after which a config can name the method by the default of its `Settings.name`."""
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise C2PromptError(f"A method is a name or a subclass of c2prompt_jax.methods.Method, but got {method!r}.")
+    if inspect.isabstract(method):
+        raise C2PromptError(f"{method.__name__} must define {', '.join(sorted(method.__abstractmethods__))}.")
+    settings = getattr(method, "Settings", None)
+    fields = dataclasses.fields(settings) if dataclasses.is_dataclass(settings) else ()
+    defaults = {field.name: field.default for field in fields}
+    if dataclasses.MISSING in defaults.values() or not re.fullmatch("[a-z][a-z0-9_]*", str(defaults.get("name", ""))):
+        raise C2PromptError(
+            f"{method.__name__}.Settings must be a dataclass whose fields all have defaults, and whose `name` is "
+            "in lower-case letters, digits and underscores."
+        )
+    name = str(defaults["name"])
+    if name not in NAMES:
+        _USERS[name] = method
+    elif find(name) is not method:
+        raise C2PromptError(f"The name {name} is taken. Give {method.__name__}.Settings.name another default.")
+    return method

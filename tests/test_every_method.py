@@ -1,0 +1,33 @@
+"""What every method must do in every scenario."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import c2prompt_jax as c2
+from tests.colours import SCENARIOS, colour_config, colours, scores
+from tests.toys import assert_agree, assert_identical
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("method", c2.methods.NAMES)
+def test_it_learns_resumes_and_judges_each_image_by_itself(method, scenario, tmp_path):
+    config, data = colour_config(method, scenario), colours()
+    unbroken = c2.run(config, tmp_path, data=data)
+    assert np.nanmean(unbroken.accuracy[0]) >= 85
+    # Class-incremental tasks never train against each other's logits, and a guess between the two would give 50.
+    assert unbroken.metrics["defined"]["avg"] >= (65 if scenario == "class_incremental" else 80)
+    assert unbroken.report["task_known"] == (scenario == "overlapping")
+
+    images, order = data.images[::17], np.random.default_rng(0).permutation(15)
+    model, expected = c2.load(tmp_path), {}
+    for task in (None, 1):
+        expected[task] = together = model.logits(images, task).clip(-1e3)
+        assert_agree(np.concatenate([model.logits(image[None], task) for image in images]).clip(-1e3), together, 1e-6)
+        assert_agree(model.logits(images[order], task).clip(-1e3), together[order], 1e-6)
+
+    (tmp_path / "results.json").unlink()
+    shutil.rmtree(tmp_path / "checkpoints/round-0004")
+    assert scores(c2.run(config, tmp_path, data=data)) == scores(unbroken)
+    assert_identical(c2.load(tmp_path).logits(images).clip(-1e3), expected[None])
