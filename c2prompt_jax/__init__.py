@@ -13,20 +13,25 @@ if TYPE_CHECKING:
     from c2prompt_jax.config import base_config, get_config
     from c2prompt_jax.data.arrays import Arrays
     from c2prompt_jax.engine.core import RoundLog
-    from c2prompt_jax.engine.model import Model, load
+    from c2prompt_jax.engine.model import Model
     from c2prompt_jax.engine.recording import Recording, Replay
     from c2prompt_jax.engine.results import Result
     from c2prompt_jax.engine.rounds import RunState
     from c2prompt_jax.engine.run import fork, run
     from c2prompt_jax.engine.simulation import Simulation
+    from c2prompt_jax.engine.stored_model import export, load
     from c2prompt_jax.errors import C2PromptError
+    from c2prompt_jax.study.reports import Report, report
+    from c2prompt_jax.study.sweeps import Cell, sweep
 
 __all__ = [
     "Arrays",
     "C2PromptError",
+    "Cell",
     "Model",
     "Recording",
     "Replay",
+    "Report",
     "Result",
     "RoundLog",
     "RunState",
@@ -34,6 +39,7 @@ __all__ = [
     "aggregation",
     "base_config",
     "distributions",
+    "export",
     "fork",
     "get_config",
     "load",
@@ -41,7 +47,9 @@ __all__ = [
     "methods",
     "metrics",
     "partition",
+    "report",
     "run",
+    "sweep",
     "testing",
 ]
 
@@ -58,7 +66,12 @@ _HOMES = {
     "fork": "engine.run",
     "base_config": "config",
     "get_config": "config",
-    "load": "engine.model",
+    "export": "engine.stored_model",
+    "load": "engine.stored_model",
+    "report": "study.reports",
+    "sweep": "study.sweeps",
+    "Cell": "study.sweeps",
+    "Report": "study.reports",
     "run": "engine.run",
 }
 

@@ -1,6 +1,8 @@
 """The door between `ml_collections` configs and validated settings."""
 
 import dataclasses
+import hashlib
+import json
 import os
 import runpy
 import sys
@@ -63,15 +65,19 @@ def get_config(name: str | os.PathLike[str], method: str | type[Method] | None =
     return config
 
 
+def fields_in(config: ConfigDict) -> dict[str, Any]:
+    """By dotted name, with None for a setting of its rule that has not been set."""
+    fields = {"aggregator.rule": None} | flatten(config.to_dict())
+    return {f"aggregator.{name}": None for name in fields_of(fields["aggregator.rule"])} | fields
+
+
 def set_field(config: ConfigDict, field: str, value: Any) -> None:
     """Sets a dotted field that the config, or its rule, already has. Another rule drops the settings of the last."""
-    fields = flatten(config.to_dict())
-    rule = fields.setdefault("aggregator.rule", None)
+    fields = fields_in(config)
     if field == "aggregator.rule":
-        if not same_rule(value, rule):
+        if not same_rule(value, fields[field]):
             config.aggregator = ConfigDict({"rule": value}, type_safe=False)
         return
-    fields |= {f"aggregator.{name}": None for name in fields_of(rule)}
     if field not in fields:
         section = field.partition(".")[0] + "."
         raise unknown("config field", field, [name for name in fields if name.startswith(section)] or fields)
@@ -122,9 +128,17 @@ def defaults_of(settings: Settings) -> dict[str, Any]:
     return experiment_fields(base_config(settings.method.name, settings.scenario.name).to_dict())
 
 
-def changed_fields(settings: Settings) -> dict[str, Any]:
-    defaults = defaults_of(settings)
-    return {name: value for name, value in experiment_fields(settings.to_dict()).items() if value != defaults.get(name)}
+def digest_of(settings: Settings, code: str | None = None) -> str:
+    """A short name for an experiment, from the fields that were changed and any fingerprint of a user's code."""
+    defaults, fields = defaults_of(settings), experiment_fields(settings.to_dict())
+    changed = {name: value for name, value in fields.items() if value != defaults.get(name)}
+    changed.pop("evaluation.references", None)
+    for field in ("data.path", "backbone.name", "origin.workdir"):
+        if field in changed and (path := Path(changed[field]).expanduser()).exists():
+            changed[field] = os.path.relpath(path)
+    return hashlib.sha256(json.dumps(changed | ({"code": code} if code else {}), sort_keys=True).encode()).hexdigest()[
+        :8
+    ]
 
 
 def experiment_fields(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -19,15 +20,34 @@ _logger = logging.getLogger("c2prompt_jax")
 class Audience:
     console: Console
     notes: list[str] = field(default_factory=list)
+    in_cell: bool = False
+    status: str = ""
+
+    def show_status(self, line: str) -> None:
+        """A notebook's last line, which the next one replaces."""
+        if line != self.status:
+            print(f"\r{line:<{len(self.status)}}\r", end="", file=self.console.file, flush=True)
+        self.status = line
 
 
 _audience: ContextVar[Audience | None] = ContextVar("audience", default=None)
 
 
 @contextmanager
-def audience(quiet: bool = False) -> Iterator[Audience]:
+def audience(quiet: bool = False, to_stderr: bool = False) -> Iterator[Audience]:
     """Shows what is said inside the block, unless `quiet`. Names are users' text, so nothing is read as markup."""
-    listening = Audience(Console(quiet=quiet, markup=False, emoji=False, highlight=False))
+    plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
+    # Rich would give a notebook a separate HTML block for each line, and needs widgets for its bar.
+    in_cell = Console().is_jupyter
+    console = Console(
+        quiet=quiet,
+        stderr=to_stderr,
+        force_jupyter=False,
+        force_terminal=False if in_cell else None,
+        width=100 if in_cell else None,
+        **plain,
+    )
+    listening = Audience(console, in_cell=in_cell and not quiet)
     token = _audience.set(listening)
     try:
         yield listening
@@ -37,6 +57,7 @@ def audience(quiet: bool = False) -> Iterator[Audience]:
 
 def say(message: RenderableType) -> None:
     if listening := _audience.get():
+        listening.show_status("")
         listening.console.print(message, soft_wrap=isinstance(message, str))
 
 
@@ -63,7 +84,7 @@ def progress(label: str, total: float, done: int = 0) -> Iterator[Callable[..., 
     """Yields `update(done, label=None)`, which moves a bar or, away from a terminal, now and then prints a line."""
     listening = _audience.get()
     console = listening.console if listening else Console(quiet=True)
-    live = (console.is_terminal or console.is_jupyter) and not console.quiet
+    live = console.is_terminal and not console.quiet
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     bar = Progress(*columns, TextColumn("{task.fields[left]}"), console=console, transient=True)
     task = bar.add_task(label, total=total, completed=done, left="")
@@ -77,7 +98,10 @@ def progress(label: str, total: float, done: int = 0) -> Iterator[Callable[..., 
         elif first_advance and completed > first_advance[1]:
             left = f"{duration((now - first_advance[0]) * (total - completed) / (completed - first_advance[1]))} left"
         bar.update(task, completed=completed, description=doing or label, left=left)
-        if not live and now - last_line > _SECONDS_BETWEEN_LINES:
+        if listening and listening.in_cell:
+            filled = "█" * round(20 * completed / total)
+            listening.show_status(f"{filled:░<20} {completed / total:4.0%} {doing or label} {left}")
+        elif not live and now - last_line > _SECONDS_BETWEEN_LINES:
             last_line = now
             say(f"{doing or label} ({completed / total:.0%} of all{', ' if left else ''}{left})")
 
@@ -88,3 +112,5 @@ def progress(label: str, total: float, done: int = 0) -> Iterator[Callable[..., 
     finally:
         if live:
             bar.stop()
+        if listening:
+            listening.show_status("")

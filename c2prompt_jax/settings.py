@@ -95,6 +95,7 @@ class RuntimeSettings:
     download_timeout: Positive = 60.0
     assume_yes: bool = False
     quiet: bool = False
+    tensorboard: bool = False
     record_uploads: bool = False
     keep_rounds: tuple[Count, ...] = ()
 

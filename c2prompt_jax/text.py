@@ -42,3 +42,13 @@ def find_name(name: str, names: Sequence[str], kind: str) -> int:
         if len(found) == 1:
             return found[0]
     raise unknown(kind, name, names)
+
+
+def printable(text: str) -> str:
+    """Without the control characters that a terminal would obey."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+
+
+def spreadsheet_text(text: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from taking text for a formula."""
+    return f"'{text}" if text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -56,10 +56,10 @@ class Backbone:
         """Runs blocks `start` to `stop - 1` over tokens [B, S, D]."""
         if isinstance(self.blocks, tuple) or stop - start < 2:
             for index in range(start, stop):
-                tokens = self._apply_block(self._block(index), tokens)
+                tokens = self.apply_block(self.block(index), tokens)
             return tokens
         stack = take(self.blocks, slice(start, stop))
-        return jax.lax.scan(lambda tokens, block: (self._apply_block(block, tokens), None), tokens, stack)[0]
+        return jax.lax.scan(lambda tokens, block: (self.apply_block(block, tokens), None), tokens, stack)[0]
 
     def finish(
         self,
@@ -79,7 +79,7 @@ class Backbone:
             if block in prompts:
                 tokens = jnp.concatenate([tokens, prompts[block]], axis=1)
             if block in prefixes or block == last:
-                tokens = self._apply_block(self._block(block), tokens, prefixes.get(block), block == last)
+                tokens = self.apply_block(self.block(block), tokens, prefixes.get(block), block == last)
                 start += 1
         return jnp.asarray(LayerNorm(self.architecture.epsilon).apply({"params": self.final_norm}, tokens[:, 0]))
 
@@ -101,10 +101,10 @@ class Backbone:
             blocks = tuple(take(blocks, index) for index in range(self.architecture.depth))
         return Backbone(embedding, blocks, self.final_norm, self.architecture, dtype, remat)
 
-    def _block(self, index: int) -> PyTree:
+    def block(self, index: int) -> PyTree:
         return self.blocks[index] if isinstance(self.blocks, tuple) else take(self.blocks, index)
 
-    def _apply_block(
+    def apply_block(
         self, params: PyTree, tokens: Array, prefix: Array | None = None, class_token_only: bool = False
     ) -> Array:
         shape = self.architecture

@@ -2,6 +2,7 @@
 
 import _thread
 import io
+import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from importlib import import_module
 
 from c2prompt_jax.errors import C2PromptError
 
-_COMMANDS = ("data",)
+_COMMANDS = ("data", "sweep", "report", "predict", "export")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,6 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except C2PromptError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         print("\nInterrupted. The same command goes on from the last finished round.", file=sys.stderr)
         return 130

@@ -26,15 +26,28 @@ class Chosen(NamedTuple):
     settings: Settings
 
 
-def add_config_flags(parser: Parser) -> None:
+def add_config_flags(parser: Parser, required: bool = True) -> None:
     parser.add_argument(
         "--config",
-        required=True,
+        required=required,
         metavar="NAME[:METHOD]",
         help=f"a config file, or one of: {', '.join(shipped_names())}. Methods: {', '.join(METHODS)}",
     )
     parser.add_argument("--config.FIELD", metavar="VALUE", help="sets any field, as in --config.train.epochs=2")
     parser.add_argument("--yes", action="store_true", help="agree to a large download")
+
+
+def add_model_flags(parser: Parser) -> None:
+    parser.add_argument("--backbone", help="where the run's backbone is now, if it was a folder that has moved")
+    parser.add_argument("--config", metavar="FILE", help="the file that defines the method, if it is your own")
+
+
+def run_code_of(config: str | None) -> None:
+    """A stored model never names code to run, so the user does."""
+    if config:
+        from c2prompt_jax.config import get_config
+
+        get_config(*split_method(config))
 
 
 def parse_with_config(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace, Chosen]:

@@ -1,12 +1,13 @@
 """Trains and tests a federation. The same command resumes an interrupted run.
 
 other commands:
-  c2prompt data    fetch, check and summarise a dataset
+  c2prompt data       fetch, check and summarise a dataset
+  c2prompt sweep      run methods, seeds and settings
+  c2prompt report     tables and figures of runs
+  c2prompt predict    classify images
+  c2prompt export     write a model to hand on
 """
 
-import hashlib
-import json
-import os
 from pathlib import Path
 
 import c2prompt_jax as c2
@@ -36,12 +37,6 @@ def main(arguments: list[str]) -> None:
 
 def default_workdir(chosen: Chosen) -> Path:
     """The same settings find the same folder again, and other settings get their own."""
-    from c2prompt_jax.config import changed_fields
+    from c2prompt_jax.config import digest_of
 
-    changed = changed_fields(chosen.settings)
-    changed.pop("evaluation.references", None)
-    for field in ("data.path", "backbone.name", "origin.workdir"):
-        if field in changed and (path := Path(changed[field]).expanduser()).exists():
-            changed[field] = os.path.relpath(path)
-    digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()
-    return Path("runs") / f"{chosen.name}-{chosen.settings.method.name}-{digest[:8]}"
+    return Path("runs") / f"{chosen.name}-{chosen.settings.method.name}-{digest_of(chosen.settings)}"

@@ -7,12 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from c2prompt_jax.errors import C2PromptError
 from c2prompt_jax.messages import progress, say
 from c2prompt_jax.settings import RuntimeSettings
-from c2prompt_jax.storage import atomically, cache_folder
+from c2prompt_jax.storage import atomically, cache_folder, locked
 
 _ASK_ABOVE_BYTES = 5e9
 
@@ -39,7 +37,7 @@ def fetch(remotes: Sequence[Remote], runtime: RuntimeSettings) -> list[Path]:
         announce(sum(remote.size for remote, _ in missing), cache_folder(runtime) / "downloads", runtime)
     for remote, path in missing:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(f".{path.name}.lock")):
+        with locked(path.with_name(f".{path.name}.lock"), wait=True):
             if not path.exists():
                 _download(remote, path, runtime.download_timeout)
     return paths

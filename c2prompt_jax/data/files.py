@@ -27,6 +27,10 @@ def existing(path: str) -> Path:
     return found
 
 
+def is_archive(path: Path) -> bool:
+    return path.name.lower().endswith(_ARCHIVES)
+
+
 def is_clutter(name: str) -> bool:
     """Whether an operating system or a notebook left this file, or a folder above it."""
     return any(
@@ -53,7 +57,7 @@ def find(folder: Path, *names: str, depth: int = 2) -> Path | None:
 
 def open_files(path: Path, cache: Path) -> Files:
     """A reader for each file under `path`, by its relative name."""
-    if not path.is_dir() and not path.name.lower().endswith(_ARCHIVES):
+    if not path.is_dir() and not is_archive(path):
         raise C2PromptError(f"{path} is neither a folder nor an archive ({', '.join(_ARCHIVES)}).")
     try:
         entries = (

@@ -39,7 +39,7 @@ class Checkpoints:
 
     def save(self, rounds_done: int, state: PyTree, record: Any, memory: PyTree = None) -> None:
         arrays, remembered = (_named_arrays(tree) for tree in jax.device_get((state, [memory])))
-        checksums = {"checksum": _checksum(arrays, record), "memory_checksum": _checksum(remembered, None)}
+        checksums = {"checksum": checksum(arrays, record), "memory_checksum": checksum(remembered, None)}
         notes = {"format": FORMAT, "record": record, **checksums}
         try:
             with _orbax() as (ocp, checkpointer):
@@ -86,12 +86,12 @@ class Checkpoints:
             def restore(item: str, arguments: Any) -> Any:
                 return checkpointer.restore(self._path(number), ocp.args.Composite(**{item: arguments}))[item]
 
-            def tree(item: str, like: PyTree, record: Any, checksum: str) -> PyTree:
+            def tree(item: str, like: PyTree, record: Any, kept_as: str) -> PyTree:
                 blank = _named_arrays(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like))
                 if not blank:
                     return like
                 arrays = restore(item, ocp.args.StandardRestore(blank))
-                if _checksum(arrays, record) != notes[checksum]:
+                if checksum(arrays, record) != notes[kept_as]:
                     raise ValueError("The checksum does not match.")
                 return jax.tree.unflatten(jax.tree.structure(like), [jnp.asarray(arrays[name]) for name in blank])
 
@@ -131,12 +131,17 @@ def _orbax() -> Iterator[tuple[Any, Any]]:
         logger.setLevel(level)
 
 
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
 def _named_arrays(tree: PyTree) -> dict[str, np.ndarray]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="-"): np.asarray(leaf) for path, leaf in leaves}
+    return {name: np.asarray(leaf) for name, leaf in named_leaves(tree).items()}
 
 
-def _checksum(arrays: dict[str, np.ndarray], record: Any) -> str:
+def checksum(arrays: dict[str, np.ndarray], record: Any) -> str:
     digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
     for name in sorted(arrays):
         digest.update(np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data)

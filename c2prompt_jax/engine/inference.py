@@ -1,14 +1,16 @@
 """From stored test images to logits. Evaluation and a loaded model both go through here."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from c2prompt_jax.arrays import Array
+from c2prompt_jax.backbone.attention_maps import Watched
 from c2prompt_jax.data.views import view
 from c2prompt_jax.engine.steps import Frozen
 from c2prompt_jax.engine.timeline import Timeline
+from c2prompt_jax.errors import C2PromptError
 from c2prompt_jax.methods.interface import Predictor
 
 
@@ -26,6 +28,16 @@ def query_of(frozen: Frozen, hidden: Array) -> Array:
 @jax.jit
 def predict(frozen: Frozen, predictor: Predictor, hidden: Array, query: Array, task: Array | None) -> Array:
     return predictor.predict(frozen.backbone, hidden, query, task)
+
+
+@jax.jit
+def attention(frozen: Frozen, predictor: Predictor, hidden: Array, query: Array) -> Array:
+    watched: Any = Watched(frozen.backbone)
+    predictor.predict(watched, hidden, query, None)
+    if not watched.maps:
+        raise C2PromptError("This method has no prompts, so it has no attention to draw.")
+    side = frozen.backbone.architecture.image_size // frozen.backbone.architecture.patch
+    return jax.numpy.stack(watched.maps).mean(0).reshape(-1, side, side)
 
 
 class Respondent(NamedTuple):

@@ -1,27 +1,21 @@
-"""A trained model, opened from a work directory without the training data."""
+"""A trained model, for images of the user's."""
 
-import os
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 from numbers import Integral
 from typing import Any
 
-import jax
 import numpy as np
 
-from c2prompt_jax.backbone.loading import load_weights
-from c2prompt_jax.config import resolve, resolve_stored
+from c2prompt_jax.arrays import Array
 from c2prompt_jax.data.arrays import as_image_list
 from c2prompt_jax.data.decoding import Centre, from_array
 from c2prompt_jax.engine import inference
-from c2prompt_jax.engine.execution import choose_precision
-from c2prompt_jax.engine.fingerprints import describe_method
 from c2prompt_jax.engine.inference import Respondent
-from c2prompt_jax.engine.members import members_of, respondents_of
 from c2prompt_jax.engine.steps import Frozen
 from c2prompt_jax.engine.timeline import Timeline
-from c2prompt_jax.engine.workdir import Workdir
 from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.messages import audience, note, some
+from c2prompt_jax.messages import some
 
 _BATCH = 16
 
@@ -58,9 +52,8 @@ class Model:
         if task is not None and not (isinstance(task, Integral) and task in started):
             choices = f"0 to {started[-1]}" if len(started) > started[-1] else some(started, 20)
             raise C2PromptError(f"task must be None or one of the started tasks, {choices}, but is {task!r}.")
-        task, listed = None if task is None else int(task), as_image_list(images, "images")
-        starts = range(0, max(1, len(listed)), _BATCH)
-        logits = np.concatenate([self._logits(listed[start : start + _BATCH], task) for start in starts])
+        task = None if task is None else int(task)
+        logits = self._in_batches(images, partial(self._respondent.logits, self._frozen, task=task))
         return self._respondent.columns(logits, self._timeline, task)
 
     def predict(self, images: Any, task: int | None = None) -> np.ndarray:
@@ -70,53 +63,22 @@ class Model:
         """
         return np.asarray(self.logits(images, task).argmax(1))
 
-    def _logits(self, images: list[np.ndarray], task: int | None) -> np.ndarray:
-        padded = np.zeros((_BATCH, self._centre.size, self._centre.size, 3), np.uint8)
-        for row, image in enumerate(images):
-            padded[row] = self._centre(from_array(image))
-        hidden = inference.encode(self._frozen, padded)
-        logits = self._respondent.logits(self._frozen, hidden, inference.query_of(self._frozen, hidden), task)
-        return np.asarray(logits)[: len(images)]
+    def views(self, images: Any) -> np.ndarray:
+        """The images as the model sees them, resized and cropped: uint8 [N, size, size, 3]."""
+        views = [self._centre(from_array(image)) for image in as_image_list(images, "images")]
+        return np.array(views, np.uint8).reshape(-1, self._centre.size, self._centre.size, 3)
 
+    def attention(self, images: Any) -> np.ndarray:
+        """Attention between the prompts and the patches of each view, [N, rows, columns], without the task.
 
-def load(
-    path: str | os.PathLike[str],
-    *,
-    backbone: str | os.PathLike[str] | None = None,
-    precision: str = "auto",
-    client: int | None = None,
-) -> Model:
-    """Opens the latest checkpoint of a work directory, finished or not.
+        It is the mean over heads and prompted blocks: of what prompt tokens pay to a patch, or a patch to a prefix.
+        """
+        return self._in_batches(images, partial(inference.attention, self._frozen, self._respondent.predictor))
 
-    `backbone` says where the run's backbone is now, if it has moved. Its weights must be the same.
-    `precision` is as `runtime.precision`, for the device at hand.
-    `client` picks a model of a run with `federation.mode=alone`.
-    """
-    folder, runtime = Workdir(path), resolve({"runtime": {"precision": precision}}).runtime
-    manifest = folder.require_manifest()
-    settings, timeline, stored = (
-        resolve_stored(manifest["config"]),
-        Timeline.from_dict(manifest["timeline"]),
-        manifest["weights"],
-    )
-    name = os.fspath(backbone or stored["folder"] or settings.backbone.name)
-    weights = load_weights(replace(settings.backbone, name=name), None if backbone else stored["revision"])
-    if weights.fingerprint != stored["fingerprint"]:
-        raise C2PromptError(
-            f"The weights of {name} are not those that {folder.path} was trained with. Give those as `backbone`."
-        )
-
-    members = members_of(settings, timeline, weights.backbone.architecture)
-    shapes = [jax.eval_shape(member.method.init) for member in members]
-    with audience():
-        if describe_method(settings.method.name) != manifest.get("method"):
-            note(f"The source of the method {settings.method.name} has changed since this model was trained.")
-        checkpoint = folder.checkpoints.restore(shapes if settings.federation.mode == "alone" else shapes[0])
-    if checkpoint is None:
-        raise C2PromptError(f"{folder.path} has no checkpoint yet. Run it for at least one round.")
-    prepared = weights.backbone.prepared(choose_precision(runtime, jax.local_devices()[0]), unroll=False, remat=False)
-    frozen = jax.device_put(Frozen(prepared, members[0].method.first_block))
-    centre = Centre.of(settings.data, settings.backbone.image_size)
-    return Model(
-        frozen, respondents_of(members, checkpoint.state, checkpoint.rounds_done - 1), timeline, centre, client
-    )
+    def _in_batches(self, images: Any, function: Callable[[Array, Array], Array]) -> np.ndarray:
+        listed, parts = as_image_list(images, "images"), []
+        for start in range(0, max(1, len(listed)), _BATCH):
+            views = self.views(listed[start : start + _BATCH])
+            hidden = inference.encode(self._frozen, np.pad(views, [(0, _BATCH - len(views)), *[(0, 0)] * 3]))
+            parts.append(np.asarray(function(hidden, inference.query_of(self._frozen, hidden)))[: len(views)])
+        return np.concatenate(parts)

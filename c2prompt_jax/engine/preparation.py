@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,7 @@ class PreparedData:
     store: Store
     centre: Centre
     training_form: Form
+    dataset: dict[str, Any]  # The `fingerprint` and number of `images` of all the data, whatever the seed takes of it.
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -60,7 +62,9 @@ class PreparedData:
         trained, tested = store.digests(join([task.all_train for task in plan.tasks])), store.digests(join(plan.tested))
         if leaked := len(np.intersect1d(trained, tested)):
             note(f"{leaked} images are trained on in one task and tested in another, which flatters the results.")
-        return replace(self, catalogue=catalogue, plan=plan, store=store)
+        both = hashlib.sha256(repr([self.dataset, sequel.dataset]).encode()).hexdigest()
+        dataset = {"fingerprint": both, "images": len(catalogue.labels)}
+        return replace(self, catalogue=catalogue, plan=plan, store=store, dataset=dataset)
 
 
 def check_data_settings(settings: Settings, arrays: Arrays | None = None) -> None:
@@ -85,4 +89,15 @@ def prepare_data(settings: Settings, arrays: Arrays | None = None) -> PreparedDa
     needs: dict[Form, list[np.ndarray]] = {centre: plan.tested}
     needs[training_form] = needs.get(training_form, []) + [holding.rows for holding in plan.holdings]
     store.prepare({form: join(parts) for form, parts in needs.items()})
-    return PreparedData(catalogue, plan, store, centre, training_form)
+    return PreparedData(catalogue, plan, store, centre, training_form, _describe(catalogue, store, dataset.own))
+
+
+def _describe(catalogue: Catalogue, store: ImageStore, own: bool) -> dict[str, Any]:
+    """A benchmark's pixels are left out, since only those in use are read."""
+    rows = np.arange(len(catalogue.labels)) if catalogue.order is None else catalogue.order
+    columns = [catalogue.labels, catalogue.splits, catalogue.sites, catalogue.phases, catalogue.domains]
+    content = (
+        [column[rows].tolist() for column in columns if column is not None],
+        store.digests(rows).tolist() if own else None,
+    )
+    return {"fingerprint": hashlib.sha256(repr(content).encode()).hexdigest(), "images": len(rows)}

@@ -102,6 +102,7 @@ def build_report(
             "weights_revision": experiment.weights.revision,
             "weights_fingerprint": experiment.weights.fingerprint,
             "data_fingerprint": experiment.data.fingerprint,
+            "dataset": experiment.data.dataset,
             "aggregator": engine.rule_description,
             "origin": experiment.lineage.origin,
             "method": describe_method(experiment.settings.method.name),

@@ -22,6 +22,7 @@ from c2prompt_jax.engine.origin import Origin
 from c2prompt_jax.engine.references import reference_servers, train_references
 from c2prompt_jax.engine.results import History, Result, build_report, rounded
 from c2prompt_jax.engine.rounds import RunState
+from c2prompt_jax.engine.tracking import Callback, check_tensorboard, scalars_of, tracking
 from c2prompt_jax.engine.workdir import Workdir
 from c2prompt_jax.errors import C2PromptError
 from c2prompt_jax.messages import audience, note, progress, say, some
@@ -36,6 +37,7 @@ def run(
     aggregator: Aggregator | None = None,
     *,
     data: Data = None,
+    callback: Callback | None = None,
 ) -> Result:
     """Trains and tests a federation.
 
@@ -47,20 +49,26 @@ def run(
             shapes of `uploads.prompts`. It is jitted, and takes the place of the method's and the config's rule.
         data: Images in memory, in the place of `data.name` and `data.path`. A run that continues others may take
             a list with an entry for each, the earliest first.
+        callback: Called after each round has been saved, with its number and a flat dict of its figures.
 
     Raises:
         C2PromptError: With the cause and the remedy, for anything that the caller can put right.
     """
     settings = settings_for(config, aggregator, data)
-    if workdir is None and (settings.runtime.record_uploads or settings.runtime.keep_rounds):
-        raise C2PromptError("runtime.record_uploads and runtime.keep_rounds need a work directory.")
+    for name in ("record_uploads", "keep_rounds", "tensorboard"):
+        if workdir is None and getattr(settings.runtime, name):
+            raise C2PromptError(f"runtime.{name} needs a work directory.")
+    if not callable(callback or print):
+        raise C2PromptError(f"callback must be a function of a round's number and figures, but is {callback!r}.")
+    if settings.runtime.tensorboard:
+        check_tensorboard()
     join_hosts(settings.runtime)
     with (
         audience(settings.runtime.quiet or jax.process_index() != 0) as listening,
         plain_failures(),
         nullcontext() if workdir is None else Workdir(workdir) as folder,
     ):
-        report = _report(settings, folder, data, listening.notes)
+        report = _report(settings, folder, data, callback, listening.notes)
         display.show_results(report)
         if folder:
             say(f"Results: {folder.results_file}")
@@ -85,7 +93,9 @@ def fork(
     return run(stored | {"aggregator": {}, "origin": origin, "runtime": runtime}, workdir, aggregator, data=data)
 
 
-def _report(settings: Settings, folder: Workdir | None, data: Data, notes: list[str]) -> dict[str, Any]:
+def _report(
+    settings: Settings, folder: Workdir | None, data: Data, callback: Callback | None, notes: list[str]
+) -> dict[str, Any]:
     started = time.monotonic()
     stored = folder.manifest() if folder else None
     settings = folder.reconcile(settings) if folder else settings
@@ -116,7 +126,9 @@ def _report(settings: Settings, folder: Workdir | None, data: Data, notes: list[
     if state.rounds_done:
         say(f"Resuming after {state.rounds_done} of {engine.rounds} rounds.")
     history.spent("preparation", time.monotonic() - started)
-    state = _train(engine, state, history, folder)
+    curves = folder.path / "tensorboard" if folder and settings.runtime.tensorboard else None
+    with tracking(callback, curves, state.rounds_done) as track:
+        state = _train(engine, state, history, folder, track)
     if left_out := sorted({client for entry in history.rounds for client in entry.get("left_out", ())}):
         note(f"Uploads that were not finite were left out, of client {some(left_out)}. See `rounds` in the results.")
 
@@ -134,7 +146,7 @@ def _report(settings: Settings, folder: Workdir | None, data: Data, notes: list[
     return publish(references)
 
 
-def _train(engine: Engine, state: RunState, history: History, folder: Workdir | None) -> RunState:
+def _train(engine: Engine, state: RunState, history: History, folder: Workdir | None, track: Callback) -> RunState:
     rounds, first, finish_times = engine.rounds, state.rounds_done, []
     with progress("Training", rounds, first) as report:
         for number in range(first, rounds):
@@ -143,8 +155,10 @@ def _train(engine: Engine, state: RunState, history: History, folder: Workdir | 
             # The first round is no guide, since it compiles.
             left = np.diff(finish_times).mean() * (rounds - number - 1) if first < number < rounds - 1 else None
             display.show_round(history.rounds[-1], rounds, left)
-            if state.rounds_done % engine.rounds_per_phase == 0:
-                display.show_phase(len(history.scores) - 1, history.scores[-1])
+            scores = {} if state.rounds_done % engine.rounds_per_phase else history.scores[-1]
+            if scores:
+                display.show_phase(len(history.scores) - 1, scores)
+            track(number, scalars_of(history.rounds[-1], scores))
     return state
 
 

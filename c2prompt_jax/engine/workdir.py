@@ -4,16 +4,16 @@ import json
 import os
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import IO, Any
 
 import jax
-from filelock import FileLock, Timeout
 
 from c2prompt_jax.engine import identity, results
 from c2prompt_jax.engine.checkpoints import Checkpoints, require_known_format
 from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.messages import some
 from c2prompt_jax.settings import Settings
-from c2prompt_jax.storage import atomically
+from c2prompt_jax.storage import atomically, locked
 
 LOSSES_FORMAT = 1
 
@@ -33,7 +33,7 @@ class Workdir:
         )
         self.results_file, self._losses_file = self.path / "results.json", self.path / "losses.jsonl"
         self._manifest_file = self.path / "experiment.json"
-        self._lock: FileLock | None = None
+        self._lock: IO[bytes] | None = None
 
     def __enter__(self) -> "Workdir":
         """Locks a directory that exists. A new one is made by `claim`, so that a bad setting leaves nothing behind."""
@@ -46,7 +46,7 @@ class Workdir:
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         if self._lock:
-            self._lock.release()
+            self._lock.close()
 
     def manifest(self) -> dict[str, Any] | None:
         if self._manifest_file.exists():
@@ -65,7 +65,7 @@ class Workdir:
 
     def require_manifest(self) -> dict[str, Any]:
         if (manifest := self.manifest()) is None:
-            raise C2PromptError(f"{self.path} is not a work directory: it has no experiment.json.")
+            raise C2PromptError(f"{self.path} is not a work directory: it has no experiment.json.{self._hint()}")
         return manifest
 
     def reconcile(self, settings: Settings) -> Settings:
@@ -105,16 +105,18 @@ class Workdir:
             file.write(content)
         return after + len(content)
 
+    def _hint(self) -> str:
+        inside = sorted(file.parent.name for file in self.path.glob("*/experiment.json"))
+        return f" Give one of the runs in it: {some(inside)}." if inside else ""
+
     def _acquire(self) -> None:
         if self._lock is None and jax.process_index() == 0:
-            lock = FileLock(self.path / ".lock", timeout=0)  # The kernel releases it when a process dies.
             try:
-                lock.acquire()
-            except Timeout:
+                self._lock = locked(self.path / ".lock", wait=False)
+            except BlockingIOError:
                 raise C2PromptError(
                     f"Another process is running in {self.path}. Wait for it, or use another work directory."
                 ) from None
-            self._lock = lock
 
     def _refuse(self, differences: list[str]) -> None:
         if differences:

@@ -1,0 +1,55 @@
+"""Where in an image the prompts attend."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+
+from c2prompt_jax.arrays import Array, einsum
+from c2prompt_jax.backbone.layers import LayerNorm
+from c2prompt_jax.backbone.vit import Backbone
+
+
+@dataclass
+class Watched:
+    """Stands in for a backbone in a model's forward pass, and keeps a map [B, patches] of each prompted block."""
+
+    backbone: Backbone
+    maps: list[Array] = field(default_factory=list)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.backbone, name)
+
+    def finish(
+        self,
+        tokens: Array,
+        start: int,
+        prompts: Mapping[int, Array] | None = None,
+        prefixes: Mapping[int, Array] | None = None,
+    ) -> Array:
+        feature = self.backbone.finish(tokens, start, prompts, prefixes)
+        prompts, prefixes, image_end = prompts or {}, prefixes or {}, self.backbone.architecture.tokens
+        for block in sorted({*prompts, *prefixes}):
+            tokens, prefix = self.backbone.advance(tokens, start, block), prefixes.get(block)
+            if block in prompts:
+                tokens = jnp.concatenate([tokens, prompts[block]], axis=1)
+            attention = self._attention(block, tokens, prefix)
+            if prefix is None:
+                self.maps.append(attention[:, image_end:, 1:image_end].mean(1))
+            else:  # A prefix has no queries, so its map is the attention that it receives.
+                self.maps.append(attention[:, 1:image_end, : prefix.shape[1] // 2].sum(2))
+            tokens, start = self.backbone.apply_block(self.backbone.block(block), tokens, prefix), block + 1
+        return feature
+
+    def _attention(self, block: int, tokens: Array, prefix: Array | None) -> Array:
+        """[B, S, any prefix's keys and then S], averaged over heads."""
+        params, shape = self.backbone.block(block), self.backbone.architecture
+        normed = LayerNorm(shape.epsilon).apply({"params": params["attention_norm"]}, tokens)
+        queries, keys = (
+            einsum("bsd,de->bse", normed, params[name]["kernel"]) + params[name]["bias"] for name in ("query", "key")
+        )
+        if prefix is not None:
+            keys = jnp.concatenate([prefix[:, : prefix.shape[1] // 2], keys], axis=1)
+        queries, keys = (array.reshape(*array.shape[:2], shape.heads, -1) for array in (queries, keys))
+        return jax.nn.softmax(einsum("bqhd,bshd->bhqs", queries, keys) * keys.shape[-1] ** -0.5).mean(1)

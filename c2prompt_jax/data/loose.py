@@ -1,0 +1,40 @@
+"""Images without labels, named on a command line."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from c2prompt_jax.data.decoding import decode, large_images_allowed
+from c2prompt_jax.data.files import Files, is_archive, open_files
+from c2prompt_jax.data.folders import EXTENSIONS, is_image
+from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.settings import RuntimeSettings
+from c2prompt_jax.storage import cache_folder
+from c2prompt_jax.text import natural_key
+
+
+def find_images(paths: Iterable[str | os.PathLike[str]]) -> Files:
+    """Each file, and the images in each folder or archive, by their paths as given."""
+    found: Files = {}
+    for given in paths:
+        path = Path(given).expanduser()
+        if not path.exists():
+            raise C2PromptError(f"{given} does not exist.")
+        if path.is_file() and not is_archive(path):
+            found[os.fspath(given)] = path.read_bytes
+            continue
+        files = open_files(path, cache_folder(RuntimeSettings()))
+        if not (names := sorted(filter(is_image, files), key=natural_key)):
+            raise C2PromptError(f"{given} has no images. Their names end in {', '.join(EXTENSIONS)}.")
+        found |= {str(Path(given) / name): files[name] for name in names}
+    return found
+
+
+def read_image(name: str, read: Callable[[], bytes]) -> np.ndarray:
+    try:
+        with large_images_allowed():
+            return np.asarray(decode(read()))
+    except Exception as error:  # Pillow's decoders raise many kinds.
+        raise C2PromptError(f"Cannot read {name}: {error}.") from error

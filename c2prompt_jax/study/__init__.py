@@ -1,0 +1,1 @@
+"""Sweeps, and the tables and figures of finished runs. It trains only through `run`."""

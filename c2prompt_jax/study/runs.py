@@ -1,0 +1,103 @@
+"""Finds runs on disk, finished or not, and reads what they stored."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from c2prompt_jax.config import experiment_fields, resolve_stored
+from c2prompt_jax.engine import identity, results
+from c2prompt_jax.engine.checkpoints import require_known_format
+from c2prompt_jax.engine.timeline import Timeline
+from c2prompt_jax.engine.workdir import Workdir
+from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.names import METHODS
+from c2prompt_jax.study import sweeps
+
+_FORMATS = {"results.json": results.FORMAT, "experiment.json": identity.FORMAT, sweeps.CELL_FILE: sweeps.FORMAT}
+_DAMAGE = (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError)
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    fields: dict[str, Any]  # Its config by dotted name, without `runtime`. Empty if that cannot be read.
+    results: dict[str, Any]  # Empty unless it has finished.
+    status: str
+
+    @property
+    def seed(self) -> int:
+        return int(self.fields["seed"])
+
+    def metric(self, name: str, convention: str = "defined", section: str | None = None) -> float | None:
+        scores = self.results if section is None else self.results.get(section)
+        return scores["metrics"][convention][name] if scores else None
+
+    def training_losses(self) -> Iterator[dict[str, Any]]:
+        file = self.folder / "losses.jsonl"
+        for line in file.read_bytes().splitlines() if file.exists() else ():
+            try:
+                entry = json.loads(line)
+            except _DAMAGE:
+                continue
+            if entry["purpose"] == "training":
+                yield entry
+
+
+def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
+    folders: dict[Path, None] = {}
+    for given in paths:
+        path = Path(given).expanduser().resolve()
+        if not path.exists():
+            raise C2PromptError(f"{given} does not exist.")
+        found = list(_run_folders(path.parent if path.name in _FORMATS else path))
+        if not found:
+            raise C2PromptError(f"{given} holds no run: no folder in it has a results.json or an experiment.json.")
+        folders |= dict.fromkeys(found)
+    return [_read(folder) for folder in folders]
+
+
+def _run_folders(root: Path) -> Iterator[Path]:
+    seen = set()
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        is_run, is_new = not _FORMATS.keys().isdisjoint(names), (real := Path(folder).resolve()) not in seen
+        skipped = ("checkpoints", "references", "kept", "records") if is_run else ("__MACOSX",)
+        subfolders[:] = sorted(name for name in subfolders if is_new and name[0] != "." and name not in skipped)
+        seen.add(real)
+        if is_run and is_new:
+            yield real
+
+
+def _read(folder: Path) -> Run:
+    stored: dict[str, Any] = {}
+    fields, problem = dict[str, Any](), None
+    for name in (name for name in _FORMATS if (folder / name).exists()):
+        try:
+            document = json.loads((folder / name).read_bytes())
+            require_known_format(document, _FORMATS[name], folder / name)
+            fields = fields or _completed(document["config"])
+            stored[name] = document
+        except C2PromptError as error:
+            problem = problem or str(error)
+        except _DAMAGE:
+            problem = problem or f"{name} is damaged"
+    if {"metrics", "provenance"} <= stored.get("results.json", {}).keys():
+        return Run(folder, fields, stored["results.json"], "finished")
+    status = "not started"
+    if manifest := stored.get("experiment.json"):
+        done = max(Workdir(folder).checkpoints.rounds(), default=0)
+        status = f"unfinished: {done} of {Timeline.from_dict(manifest['timeline']).rounds} rounds"
+    if reason := stored.get(sweeps.CELL_FILE, {}).get("error"):
+        status = f"failed: {reason.splitlines()[0]}"
+    return Run(folder, fields, {}, problem or status)
+
+
+def _completed(config: dict[str, Any]) -> dict[str, Any]:
+    """With the fields that a later release added. A user's method need not be at hand."""
+    ours = config["method"]["name"] in METHODS
+    complete = resolve_stored(config if ours else config | {"method": {"name": "linear"}}).to_dict()
+    return experiment_fields(
+        complete | {name: config[name] for name in ("aggregator", *["method"] * (not ours)) if name in config}
+    )

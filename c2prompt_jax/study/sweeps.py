@@ -1,0 +1,179 @@
+"""Methods × seeds × values of any config fields, each in a work directory of its own."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ml_collections import ConfigDict
+
+from c2prompt_jax.config import digest_of, fields_in, flatten, get_config, resolve, set_field
+from c2prompt_jax.engine.experiment import Data, settings_for
+from c2prompt_jax.engine.fingerprints import describe_choice
+from c2prompt_jax.engine.machine import plain_failures
+from c2prompt_jax.engine.results import Result
+from c2prompt_jax.engine.run import run
+from c2prompt_jax.engine.workdir import Workdir
+from c2prompt_jax.errors import C2PromptError, first_line
+from c2prompt_jax.messages import audience, say
+from c2prompt_jax.storage import atomically
+
+FORMAT = 1
+CELL_FILE = "cell.json"
+_MOST_CELLS = 10_000
+
+Source: TypeAlias = str | os.PathLike[str] | ConfigDict | Callable[..., ConfigDict]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One run of a sweep. It has a `result` or an `error`, or neither if it is another shard's."""
+
+    workdir: Path
+    config: ConfigDict = field(repr=False)
+    result: Result | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The arguments of `sweep` that say which runs there are."""
+
+    config: Source
+    methods: Sequence[Any] | None = None
+    seeds: Sequence[Any] | None = None
+    vary: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    fields: Mapping[str, Any] = field(default_factory=dict)
+
+
+def sweep(
+    config: Source,
+    workdir: str | os.PathLike[str],
+    *,
+    methods: Sequence[Any] | None = None,
+    seeds: Sequence[int] | None = None,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    fields: Mapping[str, Any] | None = None,
+    shard: tuple[int, int] = (0, 1),
+    data: Data = None,
+) -> list[Cell]:
+    """Runs every combination, in a folder of `workdir` each. The same call resumes, and skips what is finished.
+
+    A run that fails is listed, and the others go on.
+
+    Args:
+        config: A config's name or file, or a function from a method to a config. Without `methods`, also a config.
+        methods: Names, or classes of your own.
+        seeds: Values of the config's `seed`.
+        vary: The values of each dotted field. A method or rule that lacks a field runs once without it.
+        fields: Values for all runs.
+        shard: `(i, n)` takes every n-th run from the i-th on, counting from 0, for one job of an array.
+        data: As for `run`.
+    """
+    return run_grids([Grid(config, methods, seeds, vary or {}, fields or {})], workdir, shard, data)
+
+
+def run_grids(
+    grids: list[Grid], workdir: str | os.PathLike[str], shard: tuple[int, int], data: Data = None
+) -> list[Cell]:
+    if not 0 <= shard[0] < shard[1]:
+        raise C2PromptError(
+            f"The shard is {shard[0]} of {shard[1]}, but shards count from 0 to one below their number."
+        )
+    cells = plan_cells(grids, workdir, data)
+    with plain_failures():
+        for cell in cells:
+            if not (cell.workdir / CELL_FILE).exists():
+                _write_cell(cell, data)
+    own = range(shard[0], len(cells), shard[1])
+    with audience(resolve(cells[0].config).runtime.quiet):
+        for position, index in enumerate(own, 1):
+            say(f"\n[{position} of {len(own)}] {cells[index].workdir.name}")
+            cells[index] = _attempt(cells[index], data)
+        failed = [cell for cell in cells if cell.error]
+        say(f"\n{len(own) - len(failed)} of {len(own)} runs have finished, in {cells[0].workdir.parent}")
+        for cell in failed:
+            say(f"Failed: {cell.workdir.name}: {cell.error}")
+    return cells
+
+
+def plan_cells(grids: list[Grid], workdir: str | os.PathLike[str], data: Data = None) -> list[Cell]:
+    """Checks every config, so that a mistake shows before the first run."""
+    root, cells = Workdir(workdir).path, dict[str, Cell]()
+    for grid in grids:
+        for config, varied in _configs(grid):
+            settings = settings_for(config, None, data)
+            rule, values = describe_choice(settings.aggregator), flatten(settings.to_dict())
+            digest = digest_of(settings, f"{settings.method.name} {settings.scenario.name} {rule}")
+            parts = [f"{name.rpartition('.')[2]}={values[name]}" for name in varied if name in values]
+            label = re.sub(r"[^A-Za-z0-9=.-]+", "_", "-".join([settings.method.name, *parts]))[:100]
+            cells.setdefault(digest, Cell(root / f"{label}-seed{settings.seed}-{digest}", config))
+    # A run keeps its folder when a later sweep varies other fields, and would have named it otherwise.
+    existing = {file.parent.name.rpartition("-")[2]: file.parent for file in root.glob(f"*/{CELL_FILE}")}
+    return [Cell(existing.get(digest, cell.workdir), cell.config) for digest, cell in cells.items()]
+
+
+def _configs(grid: Grid) -> Iterable[tuple[ConfigDict, list[str]]]:
+    vary = {name: _listed(values, name) for name, values in grid.vary.items()}
+    if "method.name" in vary:
+        raise C2PromptError("A method brings settings of its own, so list the methods as `methods`, not in `vary`.")
+    seeds = vary.pop("seed", None) if grid.seeds is None else _listed(grid.seeds, "seeds")
+    methods = [None] if grid.methods is None else _listed(grid.methods, "methods")
+    if (count := math.prod(map(len, [seeds or [0], methods, *vary.values()]))) > _MOST_CELLS:
+        raise C2PromptError(f"This sweep has {count:,} runs, and the limit is {_MOST_CELLS:,}.")
+    bases, made, used = [_base(grid.config, method) for method in methods], [], set()
+    # Seeds change slowest, so that an unfinished sweep already has pairs.
+    for seed, base, *values in product(seeds or [None], bases, *vary.values()):
+        config = ConfigDict(base.to_dict(), type_safe=False)
+        chosen = {**grid.fields, **dict(zip(vary, values, strict=True)), **({} if seed is None else {"seed": seed})}
+        for name in sorted(chosen, key=lambda name: name != "aggregator.rule"):
+            if name in fields_in(config) or not name.startswith(("method.", "aggregator.")):
+                set_field(config, name, chosen[name])
+                used.add(name)
+        made.append((config, list(vary)))
+    for name in {*grid.fields, *vary} - used:
+        set_field(made[0][0], name, None)  # Refuses it, with the nearest field.
+    return made
+
+
+def _listed(values: Any, name: str) -> list[Any]:
+    listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    if not listed:
+        raise C2PromptError(f"The sweep has no values for {name}.")
+    return listed
+
+
+def _base(source: Source, method: Any) -> ConfigDict:
+    if isinstance(source, ConfigDict):
+        if method is not None:
+            raise C2PromptError(
+                "A config is of one method. To sweep methods, give its name or a function of the method."
+            )
+        return source
+    if callable(source):
+        return source() if method is None else source(method)
+    return get_config(source, method)
+
+
+def _attempt(cell: Cell, data: Data) -> Cell:
+    try:
+        done = Cell(cell.workdir, cell.config, run(cell.config, cell.workdir, data=data))
+    except Exception as error:
+        reason = str(error) if isinstance(error, C2PromptError) else f"{type(error).__name__}: {first_line(error)}"
+        done = Cell(cell.workdir, cell.config, error=reason)
+        say(f"Error: {reason}")
+    with plain_failures():
+        _write_cell(done, data)
+    return done
+
+
+def _write_cell(cell: Cell, data: Data) -> None:
+    """So that a report knows of a run that has not started, or has failed."""
+    content = {"format": FORMAT, "config": settings_for(cell.config, None, data).to_dict(), "error": cell.error}
+    with atomically(cell.workdir / CELL_FILE) as partial:
+        partial.write_text(json.dumps(content, indent=1) + "\n")

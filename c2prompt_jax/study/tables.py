@@ -1,0 +1,182 @@
+"""A benchmark's tables, as text and numbers that any format can write."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from c2prompt_jax.errors import unknown
+from c2prompt_jax.study.groups import Benchmark, Row
+from c2prompt_jax.study.paper import paper_rows
+from c2prompt_jax.study.runs import Run
+
+_METRICS = {"aia": "AIA", "fm": "FM", "ft": "FT", "bt": "BT", "ct": "CT", "fgt": "FGT"}
+
+
+class Number(NamedTuple):
+    value: float
+    spread: float | None = None
+    decimals: int = 2
+
+    @classmethod
+    def mean_of(cls, values: Iterable[float | None], decimals: int = 2) -> "Number | None":
+        """With the sample standard deviation, if there are several."""
+        known = [value for value in values if value is not None]
+        spread = float(np.std(known, ddof=1)) if len(known) > 1 else None
+        return cls(float(np.mean(known)), spread, decimals) if known else None
+
+    def __str__(self) -> str:
+        parts = (f"{part:z,.{self.decimals}f}" for part in (self.value, self.spread) if part is not None)
+        return " ± ".join(parts)
+
+
+Entry = str | Number | None
+
+
+@dataclass
+class Table:
+    name: str  # Of its file.
+    title: str
+    rows: list[dict[str, Entry]]
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that have an entry."""
+        names = dict.fromkeys(name for row in self.rows for name in row)
+        return [name for name in names if any(row.get(name) is not None for row in self.rows)]
+
+    def is_numeric(self, column: str) -> bool:
+        return any(isinstance(row.get(column), Number) for row in self.rows)
+
+    def text(self, row: dict[str, Entry], column: str) -> str:
+        return "-" if row.get(column) is None else " ".join(str(row[column]).split())
+
+
+def tables_of(benchmark: Benchmark, convention: str | None, baseline: str | None) -> list[Table]:
+    tables = [
+        _accuracy(benchmark, convention),
+        _differences(benchmark, baseline),
+        _cost(benchmark),
+        _validation(benchmark),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def unfinished_table(runs: list[Run]) -> Table:
+    rows: list[dict[str, Entry]] = [{"Run": run.folder.name, "State": run.status} for run in runs if not run.results]
+    return Table("unfinished", "Runs without results", rows, ["These are in no mean."])
+
+
+def find_row(rows: list[Row], name: str) -> Row | None:
+    """By its label, its method or the folder of one of its runs."""
+    names: list[Callable[[Row], Iterable[str]]] = [
+        lambda row: [row.label],
+        lambda row: [row.fields["method.name"]],
+        lambda row: [run.folder.name for run in row.runs.values()],
+    ]
+    return next((row for of in names for row in rows if name.strip().casefold() in map(str.casefold, of(row))), None)
+
+
+def require_row(benchmarks: list[Benchmark], name: str, kind: str) -> Row:
+    rows = [row for benchmark in benchmarks for row in benchmark.shown]
+    if (row := find_row(rows, name)) is None:
+        raise unknown(kind, name, {row.label for row in rows})
+    return row
+
+
+def _accuracy(benchmark: Benchmark, convention: str | None) -> Table:
+    published, task_known = paper_rows(benchmark), benchmark.sample.results.get("task_known", True)
+    convention = convention or ("published" if published else "defined")
+    titles = {"avg": benchmark.average_name} | _METRICS
+    rows = [
+        _named(row)
+        | {title: Number.mean_of(row.values(name, convention).values()) for name, title in titles.items()}
+        | {
+            "Avg, no task": Number.mean_of(row.values("avg", section="task_free").values()) if task_known else None,
+            "Pooled": None if task_known else _over_seeds(row, lambda results: results["pooled_accuracy"][-1]),
+            "Held out": _over_seeds(
+                row, lambda results: (results.get("held_out") or {"accuracy": [None]})["accuracy"][-1]
+            ),
+        }
+        for row in benchmark.shown
+    ]
+    for method, figures in published.items():
+        comparable = {
+            name: value for name, value in figures.items() if convention == "published" or name in ("avg", "aia", "fm")
+        }
+        rows.append(
+            {"Method": f"{method} (the paper's)"} | {titles[name]: Number(value) for name, value in comparable.items()}
+        )
+    notes = [
+        f"Percent on test images, {'with' if task_known else 'without'} the task given, "
+        f"in the {convention} convention. Mean ± standard deviation over seeds.",
+        *benchmark.notes,
+    ]
+    if len(benchmark.shown) < len(benchmark.rows):
+        notes.append("Where a method has several settings, this is the one that is best on validation images.")
+    return Table("accuracy", "Accuracy", rows, notes)
+
+
+def _differences(benchmark: Benchmark, baseline: str | None) -> Table:
+    base = (baseline and find_row(benchmark.shown, baseline)) or benchmark.shown[0]
+    rows: list[dict[str, Entry]] = []
+    for row in (row for row in benchmark.shown if row is not base):
+        pairs = [
+            (row.runs[seed], base.runs[seed])
+            for seed in row.runs.keys() & base.runs.keys()
+            if len({each.runs[seed].results["provenance"]["data_fingerprint"] for each in (row, base)}) == 1
+        ]
+        differences = [
+            mine.results["metrics"]["defined"]["avg"] - its.results["metrics"]["defined"]["avg"] for mine, its in pairs
+        ]
+        rows.append({"Method": row.label, "Pairs": Number(len(pairs), decimals=0)})
+        if mean := Number.mean_of(differences):
+            rows[-1]["Difference"] = Number(mean.value)
+        if mean and mean.spread is not None:
+            margin = stats.t.ppf(0.975, len(pairs) - 1) * mean.spread / len(pairs) ** 0.5
+            rows[-1] |= {"95 % from": Number(mean.value - margin), "to": Number(mean.value + margin)}
+    notes = ["Pairs are runs with the same seed and images. The interval is Student's t, and needs two pairs."]
+    return Table("differences", f"{benchmark.average_name} less that of {base.label}", rows, notes)
+
+
+def _cost(benchmark: Benchmark) -> Table:
+    def mean(row: Row, section: str, name: str, unit: float, decimals: int) -> Number | None:
+        known = [run.results[section][name] / unit for run in row.runs.values() if section in run.results]
+        return Number(float(np.mean(known)), decimals=decimals) if known else None
+
+    rows: list[dict[str, Entry]] = [
+        {
+            "Method": row.label,
+            "MB up": mean(row, "bytes", "up", 1e6, 2),
+            "MB down": mean(row, "bytes", "down", 1e6, 2),
+            "Parameters": mean(row, "parameters", "total", 1, 0),
+            "Seconds": mean(row, "timings", "total", 1, 0),
+        }
+        for row in benchmark.shown
+    ]
+    notes = [
+        "Traffic is over all clients and rounds. Parameters are those that a client trains. Seconds include compiling."
+    ]
+    return Table("cost", "Cost", rows, notes)
+
+
+def _validation(benchmark: Benchmark) -> Table:
+    rows = [
+        _named(row) | {benchmark.average_name: Number.mean_of(scores.values()), "Chosen": "yes" if row.chosen else "no"}
+        for row in benchmark.rows
+        if (scores := row.values("avg", section="validation"))
+    ]
+    notes = ["A method's settings are compared over the seeds that all of them have."]
+    return Table("validation", "On validation images", rows, notes)
+
+
+def _named(row: Row) -> dict[str, Entry]:
+    unfinished = Number(row.unfinished, decimals=0) if row.unfinished else None
+    return {"Method": row.label, "Seeds": Number(len(row.runs), decimals=0), "Unfinished": unfinished}
+
+
+def _over_seeds(row: Row, read: Callable[[dict], float | None]) -> Number | None:
+    return Number.mean_of(read(run.results) for run in row.runs.values())
