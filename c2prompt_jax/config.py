@@ -7,7 +7,7 @@ import os
 import runpy
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -128,17 +128,15 @@ def defaults_of(settings: Settings) -> dict[str, Any]:
     return experiment_fields(base_config(settings.method.name, settings.scenario.name).to_dict())
 
 
-def digest_of(settings: Settings, code: str | None = None) -> str:
-    """A short name for an experiment, from the fields that were changed and any fingerprint of a user's code."""
+def digest_of(settings: Settings, name_path: Callable[[Path], str] = os.path.relpath, **more: Any) -> str:
+    """A short name for an experiment, from the fields that were changed and anything `more`."""
     defaults, fields = defaults_of(settings), experiment_fields(settings.to_dict())
     changed = {name: value for name, value in fields.items() if value != defaults.get(name)}
     changed.pop("evaluation.references", None)
     for field in ("data.path", "backbone.name", "origin.workdir"):
         if field in changed and (path := Path(changed[field]).expanduser()).exists():
-            changed[field] = os.path.relpath(path)
-    return hashlib.sha256(json.dumps(changed | ({"code": code} if code else {}), sort_keys=True).encode()).hexdigest()[
-        :8
-    ]
+            changed[field] = name_path(path)
+    return hashlib.sha256(json.dumps(changed | more, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def experiment_fields(values: Mapping[str, Any]) -> dict[str, Any]:

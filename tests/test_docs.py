@@ -28,12 +28,16 @@ def tiny(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/aggregators.md", "docs/api.md", "docs/new-method.md"])
 def test_a_pages_code_runs(page, tmp_path, capsys):
-    (tmp_path / "page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)))
+    (tmp_path / "page.py").write_text(
+        "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+    )
     runpy.run_path(str(tmp_path / "page.py"))
     assert "Test accuracy is" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("name", "flag"), [("confidence_rule", "aggregator.own=0.9"), ("adapter_method", "method.rank=8")])
+@pytest.mark.parametrize(
+    ("name", "flag"), [("confidence_rule", "aggregator.own=0.9"), ("adapter_method", "method.rank=8")]
+)
 def test_an_example_runs_from_the_command_line(name, flag):
     assert cli.main([f"--config={ROOT}/examples/{name}.py", f"--config.{flag}"]) == 0
 
@@ -51,7 +55,11 @@ def test_the_examples_use_public_names_only():
     for file in (ROOT / "examples").glob("*.py"):
         source = file.read_text()
         assert not re.search(r"(from|import) c2prompt_jax\.", source)
-        for module, names in {"c2": c2.__all__, "methods": c2.methods.__all__, "aggregation": c2.aggregation.__all__}.items():
+        for module, names in {
+            "c2": c2.__all__,
+            "methods": c2.methods.__all__,
+            "aggregation": c2.aggregation.__all__,
+        }.items():
             assert set(re.findall(rf"\b{module}\.(\w+)", source)) <= set(names)
 
 
@@ -64,7 +72,11 @@ def test_the_reference_has_every_public_name():
 def test_links_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([^)]+))?\)", page.read_text()):
-            assert (file := page.parent / target if target else page).exists(), (page.name, target)
+            file = page.parent / target if target else page
+            assert file.exists(), (page.name, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], (page.name, anchor)
+                assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], (
+                    page.name,
+                    anchor,
+                )

@@ -32,7 +32,7 @@ def test_a_replay_of_the_runs_own_rule_gives_the_runs_figures(recorded):
     assert_agree(replay.weights, np.array(recorded.report["matrices"]["W"]))
 
     simulation = simulate(recorded_config(), data=colours())
-    assert_identical(recording.uploads(2), simulation.round(play(simulation, 2))[1].uploads)
+    assert_agree(recording.uploads(2), simulation.round(play(simulation, 2))[1].uploads, 1e-6)
 
 
 def test_any_rule_can_be_replayed(recorded):

@@ -193,3 +193,27 @@ def test_a_bad_report_gets_one_message(flags, message, tmp_path, capsys):
     shutil.copytree(ROOT / "tests/samples/workdir-format-1", tmp_path / "run")
     assert cli.main(["report", *flags.format(tmp_path).split()]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_forks_say_so_and_those_of_other_origins_stay_apart(tmp_path):
+    for seed, rate in enumerate((0.5, 1.0)):
+        config = colour_config("linear", seed=seed, runtime__keep_rounds=1)
+        c2.run(config, tmp_path / f"origins/{seed}", c2.aggregation.fedavgm(rate), data=colours())
+        c2.fork(tmp_path / f"origins/{seed}", 1, tmp_path / f"forks/{seed}", c2.aggregation.median(), data=colours())
+    labels = [row["Method"] for row in rows_of(c2.report(tmp_path / "forks"), "accuracy")]
+    assert sorted(labels) == [
+        f"linear rule=median, forked at round=1, earlier rule=fedavgm [{seed}]" for seed in (0, 1)
+    ]
+
+
+def test_a_report_replaces_its_own_files_and_no_others(tmp_path):
+    run = shutil.copytree(ROOT / "tests/samples/workdir-format-1", tmp_path / "run")
+    with pytest.raises(c2.C2PromptError, match=r"tables\.tex there would be lost"):
+        c2.report(run, output=write_files(tmp_path / "paper", {"tables.tex": b"mine"}))
+    folder = write_files(c2.report(run).page.parent, {"notes.txt": b"mine"})
+    (run / "results.json").unlink()
+    c2.report(run)
+    assert {file.name for file in folder.rglob("*.*") if file.suffix in (".csv", ".txt", ".png")} == {
+        "unfinished.csv",
+        "notes.txt",
+    }

@@ -22,7 +22,8 @@ def test_a_field_is_varied_only_for_the_methods_and_rules_that_have_it(tmp_path)
     assert names(plan_cells([grid], tmp_path)) == [f"{name}-seed{seed}" for seed in (0, 1) for name in per_seed]
     rules = Grid("quickstart", vary={"aggregator.faulty": [0, 1], "aggregator.rule": ["krum", "median"]})
     assert len(plan_cells([rules], tmp_path)) == 3
-    assert len(plan_cells([Grid("quickstart", ["ncm", "ridge", "linear"])], tmp_path)) == 3
+    trained = {"train.epochs": [1, 2], "aggregator.rule": ["fedavg", "median"]}
+    assert len(plan_cells([Grid("quickstart", ["ncm", "ridge", "linear"], vary=trained)], tmp_path)) == 6
 
 
 def test_shards_share_a_sweep_and_nothing_is_trained_twice(tmp_path, monkeypatch):
@@ -108,6 +109,7 @@ def test_a_file_as_people_type_it(text, tmp_path):
         ("--config=quickstart --seeds=3-1", "Seeds are whole numbers"),
         ("--config=quickstart --seeds=0-9999 --methods=ncm,ridge", "the limit is 10,000"),
         ("--config=quickstart --shard=4/4", "count from 0"),
+        ("--config=quickstart --vary runtime.precision=float32,bfloat16", "cannot be varied"),
         ("--seeds=0", "Give --config or a sweep file"),
         ("config: quickstart\nseed: 1\n", "Did you mean seeds?"),
         ("config: quickstart\nseeds: 1\nSeeds: 2\n", "line 3"),
@@ -122,3 +124,15 @@ def test_a_bad_sweep_is_refused_before_any_run(given, message, tmp_path, capsys)
     assert cli.main(["sweep", *flags, f"--workdir={tmp_path / 'runs'}"]) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_cell_is_found_from_another_directory_and_with_another_copy_of_the_data(tmp_path, monkeypatch):
+    def planned(*paths):
+        return [cell.workdir for cell in plan_cells([Grid("folder", vary={"data.path": paths})], tmp_path / "runs")]
+
+    for node in "ab":
+        (tmp_path / node / "images").mkdir(parents=True)
+    here = planned(tmp_path / "a/images")[0].name[-8:]
+    monkeypatch.chdir(tmp_path / "b")
+    assert planned("images")[0].name[-8:] == here
+    assert len(set(planned("images", "../a/images"))) == 2

@@ -3,7 +3,7 @@
 import sys
 
 import c2prompt_jax as c2
-from c2prompt_jax.cli.flags import Parser
+from c2prompt_jax.cli.flags import Parser, add_model_flags, run_code_of
 
 
 def main(arguments: list[str]) -> None:
@@ -20,8 +20,10 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--compare", nargs="+", default=(), metavar="ROW", help="whose attention (default: two with prompts)"
     )
+    add_model_flags(parser)
     options = vars(parser.parse_intermixed_args(arguments))
     paths, printed = options.pop("paths"), options.pop("format")
+    run_code_of(options.pop("config"))
     report = c2.report(*paths, **options)
     print(report.tables(printed), flush=True)
     print(f"The page, with the figures: {report.page}", file=sys.stderr)

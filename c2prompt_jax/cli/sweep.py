@@ -45,7 +45,11 @@ def main(arguments: list[str]) -> None:
             grid,
             config=name or grid.config,
             methods=sweep_files.method_names(methods) if methods else grid.methods,
-            seeds=sweep_files.seed_values(flags.seeds) if flags.seeds else grid.seeds,
+            seeds=sweep_files.seed_values(flags.seeds)
+            if flags.seeds
+            else None
+            if "seed" in (*vary, *fields)
+            else grid.seeds,
             vary={field: values for field, values in grid.vary.items() if field not in fields} | vary,
             fields={**grid.fields, **fields},
         )

@@ -37,7 +37,7 @@ class Lineage:
     configs: list[dict[str, Any]] = field(default_factory=list)  # Of those that it continues, the earliest first.
     fingerprint: str | None = None  # Of their data.
     origin: dict[str, Any] | None = (
-        None  # The run that it was forked from or continues: its round, rule and fingerprint.
+        None  # The run that it was forked from or continues: its round, fields, rule and data.
     )
 
 

@@ -1,7 +1,5 @@
 """A run that starts from another's state: a fork at a kept round, or a continuation with further tasks."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -76,10 +74,14 @@ class Origin:
     @property
     def lineage(self) -> Lineage:
         earlier = Lineage(**self.manifest.get("lineage", {}))
+        fields, defaults = identity.defining_fields(self.manifest["config"]), self.manifest["defaults"]
         origin = {
             "round": self.rounds_done,
+            # Only those that were set, so that this outlasts a release that adds others.
+            "fields": {name: value for name, value in fields.items() if value != defaults.get(name)},
             "aggregator": self.manifest["aggregator"],
-            "fingerprint": self._fingerprint(),
+            "data": self.manifest["data"]["fingerprint"],
+            "origin": earlier.origin,
         }
         if self.is_fork:
             return replace(earlier, origin=origin)
@@ -104,18 +106,6 @@ class Origin:
         history = History(**stored.record | {"log_bytes": 0})
         state = jax.tree.map(_grown, stored.state, fresh.method)
         return RunState(self.rounds_done, state, stored.memory if same_rule else fresh.rule), history
-
-    def _fingerprint(self) -> str:
-        """By the fields that were set, so that it outlasts a release that adds others."""
-        fields, defaults = identity.defining_fields(self.manifest["config"]), self.manifest["defaults"]
-        chosen = {name: value for name, value in fields.items() if name not in defaults or value != defaults[name]}
-        parts = (
-            chosen,
-            self.manifest["data"],
-            self.manifest["aggregator"],
-            self.manifest.get("lineage", {}).get("origin"),
-        )
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def _checkpoints(self) -> Checkpoints:
         stores = self.folder.kept, self.folder.checkpoints

@@ -18,6 +18,10 @@ from c2prompt_jax.storage import atomically, locked
 LOSSES_FORMAT = 1
 
 
+class InUseError(C2PromptError):
+    """Another process has the work directory."""
+
+
 class Workdir:
     """Of several hosts, all read it, and the first one locks and writes it."""
 
@@ -114,7 +118,7 @@ class Workdir:
             try:
                 self._lock = locked(self.path / ".lock", wait=False)
             except BlockingIOError:
-                raise C2PromptError(
+                raise InUseError(
                     f"Another process is running in {self.path}. Wait for it, or use another work directory."
                 ) from None
 

@@ -1,5 +1,6 @@
 """Figures that compare a benchmark's rows."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from c2prompt_jax.study.canvas import Plot, add_legend, line_style, one_panel, whole_numbers, wrapped
-from c2prompt_jax.study.groups import VARIANTS, Benchmark, Row, key_of
+from c2prompt_jax.study.groups import VARIANTS, Benchmark, Row, key_of, labels_of
 from c2prompt_jax.study.runs import Run
 
 _POINTS_PER_ROUND = 24
@@ -117,22 +118,21 @@ def swept_plots(benchmarks: list[Benchmark]) -> Iterator[Plot]:
                 series[key_of({key: fields[key] for key in fields if key not in (name, *free)})].append(
                     (fields[name], row)
                 )
-        if varied := [points for points in series.values() if len({str(value) for value, _ in points}) > 1]:
-            yield _swept(name, varied)
+        varied = {key: points for key, points in series.items() if len({str(value) for value, _ in points}) > 1}
+        if varied:
+            yield _swept(name, list(varied.values()), labels_of([json.loads(key) for key in varied]))
 
 
-def _swept(name: str, series: list[list[tuple[Any, Row]]]) -> Plot:
+def _swept(name: str, series: list[list[tuple[Any, Row]]], labels: list[str]) -> Plot:
     section = (
         "validation" if all(row.values("avg", section="validation") for points in series for _, row in points) else None
     )
     figure, axes = one_panel(name, f"Final {section or 'test'} accuracy (%)")
     values = [value for points in series for value, _ in points]
     numeric = all(type(value) in (int, float) for value in values)
-    for index, points in enumerate(series):
+    for index, (points, label) in enumerate(zip(series, labels, strict=True)):
         points = sorted(points, key=lambda point: point[0]) if numeric else points
         scores = [np.array(list(row.values("avg", section=section).values())) for _, row in points]
-        parts = points[0][1].label.replace(",", " ").split(" ")
-        label = " ".join(part for part in parts if part and not part.startswith(name.rpartition(".")[2] + "="))
         places = [value if numeric else wrapped(str(value), 12) for value, _ in points]
         axes.errorbar(
             places,

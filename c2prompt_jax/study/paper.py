@@ -71,5 +71,6 @@ def paper_rows(benchmark: Benchmark) -> dict[str, dict[str, float]]:
         return {}
     published = experiment_fields(resolve(get_config(config)).to_dict())
     protocol = [name for name in ("backbone.name", *benchmark.fields) if name in published and name not in _FREE]
-    same_budget = any(row.fields["train.epochs"] == published["train.epochs"] for row in benchmark.shown)
+    trained = [row for row in benchmark.shown if row.trains]
+    same_budget = all(row.fields["train.epochs"] == published["train.epochs"] for row in trained)
     return figures if same_budget and all(fields[name] == published[name] for name in protocol) else {}

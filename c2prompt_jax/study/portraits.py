@@ -55,7 +55,7 @@ def run_plots(run: Run, label: str, number: int) -> Iterator[Plot]:
     axes.set_title(wrapped(label, 40))
     yield Plot(f"matrix-{number}", f"The accuracy matrix of {label}, seed {run.seed}.", figure)
 
-    for name, stored in run.results.get("matrices", {}).items():
+    for index, (name, stored) in enumerate(run.results.get("matrices", {}).items()):
         matrix = np.array(stored, float)
         figure, axes = one_panel("From", "To", 3.9)
         flat = (
@@ -67,7 +67,7 @@ def run_plots(run: Run, label: str, number: int) -> Iterator[Plot]:
         whole_numbers(axes.xaxis, axes.yaxis)
         axes.set_title(wrapped(f"{name} of {label}", 40))
         caption = _MATRICES.get(name, name) + (", averaged over blocks" if matrix.ndim == 3 else "")
-        yield Plot(f"{name if name in _MATRICES else 'other'}-{number}", f"{caption}. Seed {run.seed}.", figure)
+        yield Plot(f"{name if name in _MATRICES else f'other{index}'}-{number}", f"{caption}. Seed {run.seed}.", figure)
 
 
 def attention_plot(names: list[str], maps: Mapping[str, tuple[Any, np.ndarray]]) -> Plot:

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,11 @@ from c2prompt_jax.study.tables import require_row, tables_of, unfinished_table
 PathLike = str | os.PathLike[str]
 
 _MOST_IMAGES, _MOST_PORTRAITS = 12, 12
+_MARKER = ".c2prompt-report"
+_WRITTEN = r"report\.html|tables\.(md|tex)|(accuracy|differences|cost|validation|unfinished)(-of-\d+)?\.csv"
+_DRAWN = (
+    r"(phases|ablation|losses|traffic|holdings|attention|swept-\w+\.\w+|(matrix|W|R|other\d+)-\d+)(-of-\d+)?\.(png|pdf)"
+)
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,7 @@ def report(
     convention: str | None = None,
     images: Sequence[PathLike] = (),
     compare: Sequence[str] = (),
+    backbone: PathLike | None = None,
 ) -> Report:
     """Writes the tables and figures of all runs under `paths`.
 
@@ -68,6 +75,7 @@ def report(
         convention: "defined" or "published". By default the second only where the paper's figures are shown.
         images: Files or folders of at most 12 images, to draw the prompts' attention over.
         compare: The rows whose attention is drawn, named as `baseline` is. By default the first two with prompts.
+        backbone: As for `load`, for drawing attention.
     """
     if not paths:
         raise C2PromptError("Give the folder of a run or a sweep to report on.")
@@ -79,7 +87,9 @@ def report(
         benchmarks, unfinished = benchmarks_of(runs), unfinished_table(runs)
         if baseline:
             require_row(benchmarks, baseline, "baseline")
-        attention = list(_attention(benchmarks, [images] if isinstance(images, str | os.PathLike) else images, compare))
+        attention = list(
+            _attention(benchmarks, [images] if isinstance(images, str | os.PathLike) else images, compare, backbone)
+        )
         first = Path(paths[0]).expanduser().resolve()
         folder = (
             Path(output).expanduser().absolute()
@@ -106,7 +116,9 @@ def _plots(benchmark: Benchmark) -> Iterator[Plot]:
         yield from portraits.run_plots(row.first, row.label, number)
 
 
-def _attention(benchmarks: list[Benchmark], paths: Sequence[PathLike], compare: Sequence[str]) -> Iterator[Plot]:
+def _attention(
+    benchmarks: list[Benchmark], paths: Sequence[PathLike], compare: Sequence[str], backbone: PathLike | None
+) -> Iterator[Plot]:
     if not paths:
         if compare:
             raise C2PromptError("There are rows to compare, but no images to draw their attention over. Give some.")
@@ -123,13 +135,29 @@ def _attention(benchmarks: list[Benchmark], paths: Sequence[PathLike], compare: 
         raise C2PromptError("No finished run here has prompts, so there is no attention to draw.")
     maps = {}
     for row in rows:
-        model = load(row.first.folder, client=0 if row.fields["federation.mode"] == "alone" else None)
+        model = load(
+            row.first.folder, backbone=backbone, client=0 if row.fields["federation.mode"] == "alone" else None
+        )
         maps[row.label + " " * (row.label in maps)] = model.views(pictures), model.attention(pictures)
     yield portraits.attention_plot([Path(name).name for name in found], maps)
 
 
+def _clear(folder: Path) -> None:
+    """Removes an earlier report's files, so that none is stale. In any other folder, such files are the user's."""
+    ours = [file for file in folder.glob("*") if re.fullmatch(_WRITTEN, file.name)]
+    ours += [file for file in folder.glob("figures/*") if re.fullmatch(_DRAWN, file.name)]
+    if ours and not (folder / _MARKER).exists():
+        raise C2PromptError(
+            f"{folder} is not a report's folder, and {ours[0].name} there would be lost. Give another output."
+        )
+    for file in ours:
+        file.unlink()
+
+
 def _write(folder: Path, parts: list[tuple[Section, Iterable[Plot], str]], title: str) -> Report:
+    _clear(folder)
     (folder / "figures").mkdir(parents=True, exist_ok=True)
+    (folder / _MARKER).touch()
     sections, files, shown = [section for section, _, _ in parts], {}, []
     for section, plots, suffix in parts:
         for table in section.tables:

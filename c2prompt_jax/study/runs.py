@@ -23,6 +23,7 @@ _DAMAGE = (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, Attrib
 @dataclass(frozen=True)
 class Run:
     folder: Path
+    name: str  # Its folder, from the one that holds all runs.
     fields: dict[str, Any]  # Its config by dotted name, without `runtime`. Empty if that cannot be read.
     results: dict[str, Any]  # Empty unless it has finished.
     status: str
@@ -56,7 +57,8 @@ def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
         if not found:
             raise C2PromptError(f"{given} holds no run: no folder in it has a results.json or an experiment.json.")
         folders |= dict.fromkeys(found)
-    return [_read(folder) for folder in folders]
+    root = os.path.commonpath([folder.parent for folder in folders])
+    return [Run(folder, str(folder.relative_to(root)), *_read(folder)) for folder in folders]
 
 
 def _run_folders(root: Path) -> Iterator[Path]:
@@ -70,7 +72,7 @@ def _run_folders(root: Path) -> Iterator[Path]:
             yield real
 
 
-def _read(folder: Path) -> Run:
+def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Any], str]:
     stored: dict[str, Any] = {}
     fields, problem = dict[str, Any](), None
     for name in (name for name in _FORMATS if (folder / name).exists()):
@@ -84,14 +86,14 @@ def _read(folder: Path) -> Run:
         except _DAMAGE:
             problem = problem or f"{name} is damaged"
     if {"metrics", "provenance"} <= stored.get("results.json", {}).keys():
-        return Run(folder, fields, stored["results.json"], "finished")
+        return fields, stored["results.json"], "finished"
     status = "not started"
     if manifest := stored.get("experiment.json"):
         done = max(Workdir(folder).checkpoints.rounds(), default=0)
         status = f"unfinished: {done} of {Timeline.from_dict(manifest['timeline']).rounds} rounds"
     if reason := stored.get(sweeps.CELL_FILE, {}).get("error"):
         status = f"failed: {reason.splitlines()[0]}"
-    return Run(folder, fields, {}, problem or status)
+    return fields, {}, problem or status
 
 
 def _completed(config: dict[str, Any]) -> dict[str, Any]:

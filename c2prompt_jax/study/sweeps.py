@@ -4,8 +4,9 @@ import json
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,13 +15,14 @@ from ml_collections import ConfigDict
 
 from c2prompt_jax.config import digest_of, fields_in, flatten, get_config, resolve, set_field
 from c2prompt_jax.engine.experiment import Data, settings_for
-from c2prompt_jax.engine.fingerprints import describe_choice
+from c2prompt_jax.engine.fingerprints import describe_choice, describe_method
 from c2prompt_jax.engine.machine import plain_failures
 from c2prompt_jax.engine.results import Result
 from c2prompt_jax.engine.run import run
-from c2prompt_jax.engine.workdir import Workdir
+from c2prompt_jax.engine.workdir import InUseError, Workdir
 from c2prompt_jax.errors import C2PromptError, first_line
 from c2prompt_jax.messages import audience, say
+from c2prompt_jax.methods import find
 from c2prompt_jax.storage import atomically
 
 FORMAT = 1
@@ -86,10 +88,9 @@ def run_grids(
             f"The shard is {shard[0]} of {shard[1]}, but shards count from 0 to one below their number."
         )
     cells = plan_cells(grids, workdir, data)
-    with plain_failures():
-        for cell in cells:
-            if not (cell.workdir / CELL_FILE).exists():
-                _write_cell(cell, data)
+    for cell in cells:
+        if not (cell.workdir / CELL_FILE).exists():
+            _write_cell(cell, data)
     own = range(shard[0], len(cells), shard[1])
     with audience(resolve(cells[0].config).runtime.quiet):
         for position, index in enumerate(own, 1):
@@ -105,14 +106,28 @@ def run_grids(
 def plan_cells(grids: list[Grid], workdir: str | os.PathLike[str], data: Data = None) -> list[Cell]:
     """Checks every config, so that a mistake shows before the first run."""
     root, cells = Workdir(workdir).path, dict[str, Cell]()
-    for grid in grids:
-        for config, varied in _configs(grid):
-            settings = settings_for(config, None, data)
-            rule, values = describe_choice(settings.aggregator), flatten(settings.to_dict())
-            digest = digest_of(settings, f"{settings.method.name} {settings.scenario.name} {rule}")
-            parts = [f"{name.rpartition('.')[2]}={values[name]}" for name in varied if name in values]
-            label = re.sub(r"[^A-Za-z0-9=.-]+", "_", "-".join([settings.method.name, *parts]))[:100]
-            cells.setdefault(digest, Cell(root / f"{label}-seed{settings.seed}-{digest}", config))
+    planned = [
+        (config, varied, settings_for(config, None, data)) for grid in grids for config, varied in _configs(grid)
+    ]
+    paths = {
+        Path(path).expanduser().resolve()
+        for *_, each in planned
+        for path in (each.data.path, each.backbone.name, each.origin.workdir)
+        if path
+    }
+    names = Counter(path.name for path in paths)
+
+    def name_path(path: Path) -> str:
+        """By its last part where that will do, since each job of an array may have a copy of its own."""
+        return path.resolve().name if names[path.resolve().name] == 1 else str(path.resolve())
+
+    for config, varied, settings in planned:
+        method, values = settings.method.name, flatten(settings.to_dict())
+        code = describe_choice(settings.aggregator), describe_method(method)
+        digest = digest_of(settings, name_path, method=method, scenario=settings.scenario.name, code=code)
+        parts = [f"{name.rpartition('.')[2]}={values[name]}" for name in varied]
+        label = re.sub(r"[^A-Za-z0-9=.-]+", "_", "-".join([method, *parts]))[:100]
+        cells.setdefault(digest, Cell(root / f"{label}-seed{settings.seed}-{digest}", config))
     # A run keeps its folder when a later sweep varies other fields, and would have named it otherwise.
     existing = {file.parent.name.rpartition("-")[2]: file.parent for file in root.glob(f"*/{CELL_FILE}")}
     return [Cell(existing.get(digest, cell.workdir), cell.config) for digest, cell in cells.items()]
@@ -122,21 +137,28 @@ def _configs(grid: Grid) -> Iterable[tuple[ConfigDict, list[str]]]:
     vary = {name: _listed(values, name) for name, values in grid.vary.items()}
     if "method.name" in vary:
         raise C2PromptError("A method brings settings of its own, so list the methods as `methods`, not in `vary`.")
+    if same := [name for name in vary if name.startswith("runtime.") or name == "evaluation.references"]:
+        raise C2PromptError(f"{same[0]} makes no other experiment, so it cannot be varied. Run a sweep for each value.")
+    if (grid.seeds is not None) + ("seed" in vary) + ("seed" in grid.fields) > 1:
+        raise C2PromptError("The seeds are given twice. List them once, as `seeds`.")
     seeds = vary.pop("seed", None) if grid.seeds is None else _listed(grid.seeds, "seeds")
     methods = [None] if grid.methods is None else _listed(grid.methods, "methods")
     if (count := math.prod(map(len, [seeds or [0], methods, *vary.values()]))) > _MOST_CELLS:
         raise C2PromptError(f"This sweep has {count:,} runs, and the limit is {_MOST_CELLS:,}.")
-    bases, made, used = [_base(grid.config, method) for method in methods], [], set()
+    bases, made, known = [_base(grid.config, method) for method in methods], [], set()
     # Seeds change slowest, so that an unfinished sweep already has pairs.
     for seed, base, *values in product(seeds or [None], bases, *vary.values()):
         config = ConfigDict(base.to_dict(), type_safe=False)
         chosen = {**grid.fields, **dict(zip(vary, values, strict=True)), **({} if seed is None else {"seed": seed})}
+        applied = []
         for name in sorted(chosen, key=lambda name: name != "aggregator.rule"):
-            if name in fields_in(config) or not name.startswith(("method.", "aggregator.")):
-                set_field(config, name, chosen[name])
-                used.add(name)
-        made.append((config, list(vary)))
-    for name in {*grid.fields, *vary} - used:
+            if name in fields_in(config):
+                known.add(name)
+                if find(config.method.name).trains or not name.startswith(("train.", "aggregator.")):
+                    set_field(config, name, chosen[name])
+                    applied.append(name)
+        made.append((config, [name for name in vary if name in applied]))
+    for name in {*grid.fields, *vary} - known:
         set_field(made[0][0], name, None)  # Refuses it, with the nearest field.
     return made
 
@@ -161,19 +183,19 @@ def _base(source: Source, method: Any) -> ConfigDict:
 
 
 def _attempt(cell: Cell, data: Data) -> Cell:
+    _write_cell(cell, data)  # Forgets any earlier failure.
     try:
-        done = Cell(cell.workdir, cell.config, run(cell.config, cell.workdir, data=data))
+        return replace(cell, result=run(cell.config, cell.workdir, data=data))
     except Exception as error:
         reason = str(error) if isinstance(error, C2PromptError) else f"{type(error).__name__}: {first_line(error)}"
-        done = Cell(cell.workdir, cell.config, error=reason)
         say(f"Error: {reason}")
-    with plain_failures():
-        _write_cell(done, data)
-    return done
+        if not isinstance(error, InUseError):
+            _write_cell(replace(cell, error=reason), data)
+        return replace(cell, error=reason)
 
 
 def _write_cell(cell: Cell, data: Data) -> None:
     """So that a report knows of a run that has not started, or has failed."""
     content = {"format": FORMAT, "config": settings_for(cell.config, None, data).to_dict(), "error": cell.error}
-    with atomically(cell.workdir / CELL_FILE) as partial:
+    with plain_failures(), atomically(cell.workdir / CELL_FILE) as partial:
         partial.write_text(json.dumps(content, indent=1) + "\n")

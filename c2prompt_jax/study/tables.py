@@ -66,7 +66,7 @@ def tables_of(benchmark: Benchmark, convention: str | None, baseline: str | None
 
 
 def unfinished_table(runs: list[Run]) -> Table:
-    rows: list[dict[str, Entry]] = [{"Run": run.folder.name, "State": run.status} for run in runs if not run.results]
+    rows: list[dict[str, Entry]] = [{"Run": run.name, "State": run.status} for run in runs if not run.results]
     return Table("unfinished", "Runs without results", rows, ["These are in no mean."])
 
 
@@ -75,7 +75,7 @@ def find_row(rows: list[Row], name: str) -> Row | None:
     names: list[Callable[[Row], Iterable[str]]] = [
         lambda row: [row.label],
         lambda row: [row.fields["method.name"]],
-        lambda row: [run.folder.name for run in row.runs.values()],
+        lambda row: [name for run in row.runs.values() for name in (run.name, run.folder.name)],
     ]
     return next((row for of in names for row in rows if name.strip().casefold() in map(str.casefold, of(row))), None)
 
@@ -115,6 +115,8 @@ def _accuracy(benchmark: Benchmark, convention: str | None) -> Table:
         f"in the {convention} convention. Mean ± standard deviation over seeds.",
         *benchmark.notes,
     ]
+    if any(0 < len(row.values("ft", convention)) < len(row.runs) for row in benchmark.shown):
+        notes.append("FT and CT are of the seeds that have references, which not all do.")
     if len(benchmark.shown) < len(benchmark.rows):
         notes.append("Where a method has several settings, this is the one that is best on validation images.")
     return Table("accuracy", "Accuracy", rows, notes)
@@ -153,7 +155,9 @@ def _cost(benchmark: Benchmark) -> Table:
             "MB up": mean(row, "bytes", "up", 1e6, 2),
             "MB down": mean(row, "bytes", "down", 1e6, 2),
             "Parameters": mean(row, "parameters", "total", 1, 0),
-            "Seconds": mean(row, "timings", "total", 1, 0),
+            "Seconds": Number(
+                float(np.mean([_seconds(run.results["timings"]) for run in row.runs.values()])), decimals=0
+            ),
         }
         for row in benchmark.shown
     ]
@@ -161,6 +165,10 @@ def _cost(benchmark: Benchmark) -> Table:
         "Traffic is over all clients and rounds. Parameters are those that a client trains. Seconds include compiling."
     ]
     return Table("cost", "Cost", rows, notes)
+
+
+def _seconds(timings: dict[str, float]) -> float:
+    return timings["total"] - timings.get("references", 0)
 
 
 def _validation(benchmark: Benchmark) -> Table:
