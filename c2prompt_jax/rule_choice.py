@@ -22,7 +22,7 @@ class RuleChoice:
 
     source: Any = None
     settings: dict[str, Any] = field(default_factory=dict)
-    is_made: bool = False  # Whether `source` is known to be a rule, whatever its signature.
+    is_argument: bool = False  # Then it is a rule whatever its signature, and no part of the config.
 
     @classmethod
     def parse(cls, section: Mapping[str, Any]) -> "RuleChoice":
@@ -42,7 +42,7 @@ class RuleChoice:
         if self.source is None:
             return None
         settings = {name: value for name, value in self.settings.items() if name != _WITH_HEADS}
-        if not self.is_made and _is_factory(self.source):
+        if not self.is_argument and _is_factory(self.source):
             try:
                 made = self.source(**settings)
             except C2PromptError:
@@ -57,7 +57,7 @@ class RuleChoice:
         return with_heads(made) if self.settings.get(_WITH_HEADS) else made
 
     def to_dict(self) -> dict[str, Any]:
-        return {"rule": None if self.source is None else name_of(self.source), **self.settings}
+        return {"rule": None if self.source is None or self.is_argument else name_of(self.source), **self.settings}
 
 
 def fields_of(rule: Any) -> dict[str, tuple[Any, Any]]:

@@ -71,6 +71,8 @@ def test_an_unreadable_image_is_named_and_the_rest_are_classified(trained, capsy
         ("predict {}/run {}/run", "has no images"),
         ("predict {} {}/images", "Give one of the runs in it: run"),
         ("predict {}/run {}/images --task=2", "0 to 1"),
+        ("export {}/run {}/run/ model", "Give one run, but these are 2"),
+        ("export {}/nowhere", "does not exist"),
         ("export {}/run {}/images", "already exists"),
     ],
 )

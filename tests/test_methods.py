@@ -89,6 +89,7 @@ def test_a_users_aggregator_takes_the_place_of_cpa():
         (lambda uploads: uploads.prompts["P"], "must return the shapes of uploads.prompts"),
         (lambda uploads: jax.tree.map(lambda leaf: leaf.mean(0), uploads.prompts), "must return the shapes"),
         (lambda uploads: uploads.prompts if uploads.round else uploads.previous, "It is jitted"),
+        (lambda uploads: uploads.loss, r"on line \d+ of .*test_methods.py.*\n.*losses.*images"),
         ("fedavg", "must be a function"),
     ],
 )

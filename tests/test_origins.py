@@ -69,9 +69,7 @@ def test_a_fork_is_a_run_whose_rule_changes_at_that_round(recorded, tmp_path):
 
     shutil.rmtree(source)
     (tmp_path / "fork/results.json").unlink()
-    assert scores(
-        c2.run(forked.report["config"] | {"aggregator": {}}, tmp_path / "fork", rules.fedavgm(), data=colours())
-    ) == scores(forked)
+    assert scores(c2.run(forked.report["config"], tmp_path / "fork", rules.fedavgm(), data=colours())) == scores(forked)
 
 
 def test_a_fork_knows_its_origin_by_content(tmp_path):

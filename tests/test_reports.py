@@ -149,7 +149,7 @@ def test_runs_that_differ_in_data_or_protocol_are_not_pooled(tmp_path):
     shutil.copytree(ROOT / "tests/samples/workdir-format-1", tmp_path / "released")
     write_files(tmp_path, {"broken/results.json": b"{"})
     report = c2.report(tmp_path)
-    assert [rows_of(report, f"accuracy-of-{number}")[0]["Seeds"] for number in (1, 2, 3, 4)] == ["1"] * 4
+    assert [rows_of(report, f"accuracy-benchmark{number}")[0]["Seeds"] for number in (1, 2, 3, 4)] == ["1"] * 4
     assert all(part in str(report) for part in ("scenario.beta=9.0", "images=", "plain copy repeats", "is damaged"))
     assert "swept-scenario.beta" in report.figures
 

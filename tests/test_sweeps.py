@@ -102,7 +102,9 @@ def test_a_file_as_people_type_it(text, tmp_path):
     ("given", "message"),
     [
         ("--config=quickstart --methods=powder,ridg", "Did you mean ridge?"),
-        ("--config=quickstart --methods=powder --vary method.tau=1,2", "Unknown config field 'method.tau'"),
+        ("--config=quickstart --methods=powder --vary method.tau=1,2", "of this sweep has the field 'method.tau'"),
+        ("--config=quickstart --vary train.epoch=1,2", "Did you mean train.epochs?"),
+        ("--config=folder --config.data.path=/no/such --seeds=0-2", "does not exist"),
         ("--config=quickstart --vary train.epochs=1,0", "train.epochs must be at least 1"),
         ("--config=quickstart --vary train.epochs=", "no values for train.epochs"),
         ("--config=quickstart --vary train.epochs", "--vary must be as in"),

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 
-from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.errors import C2PromptError, unknown
 
 _COMMANDS = ("data", "sweep", "report", "predict", "export")
 
@@ -20,6 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A class name must not end a run on a terminal that cannot show it.
     try:
+        if command == "train" and arguments and not arguments[0].startswith("-"):
+            raise C2PromptError(f"{unknown('command', arguments[0], _COMMANDS)} To train, give --config=NAME.")
         with _no_lost_interrupts():
             import_module(f"{__name__}.{command}").main(arguments)
     except C2PromptError as error:

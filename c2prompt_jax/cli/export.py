@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import c2prompt_jax as c2
-from c2prompt_jax.cli.flags import Parser, add_model_flags, run_code_of
+from c2prompt_jax.cli.flags import Parser, add_model_flags, refuse_several_runs, run_code_of
 
 
 def main(arguments: list[str]) -> None:
@@ -11,6 +11,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("run", metavar="RUN", help="a work directory")
     parser.add_argument("destination", nargs="?", metavar="FOLDER", help="a new folder (default: RUN/export)")
     add_model_flags(parser)
+    refuse_several_runs(arguments)
     flags = parser.parse_args(arguments)
     run_code_of(flags.config)
     folder = c2.export(flags.run, flags.destination or Path(flags.run) / "export", backbone=flags.backbone)

@@ -42,6 +42,13 @@ def add_model_flags(parser: Parser) -> None:
     parser.add_argument("--config", metavar="FILE", help="the file that defines the method, if it is your own")
 
 
+def refuse_several_runs(arguments: list[str]) -> None:
+    """As when a pattern such as `c2prompt-seed0-*` matches more than one."""
+    runs = [name for name in arguments if any(Path(name, file).is_file() for file in ("experiment.json", "cell.json"))]
+    if len(set(runs)) > 1:
+        raise C2PromptError(f"Give one run, but these are {len(runs)}: {', '.join(runs[:5])}.")
+
+
 def run_code_of(config: str | None) -> None:
     """A stored model never names code to run, so the user does."""
     if config:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import c2prompt_jax as c2
-from c2prompt_jax.cli.flags import Parser, add_model_flags, run_code_of
+from c2prompt_jax.cli.flags import Parser, add_model_flags, refuse_several_runs, run_code_of
 from c2prompt_jax.errors import C2PromptError
 from c2prompt_jax.text import printable, spreadsheet_text
 
@@ -27,6 +27,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--format", type=str.lower, choices=_WRITERS, default="text")
     parser.add_argument("--client", type=int, help="whose model, for a run with federation.mode=alone")
     add_model_flags(parser)
+    refuse_several_runs(arguments)
     flags = parser.parse_intermixed_args(arguments)
     if flags.top < 1:
         parser.error(f"--top must be at least 1, but is {flags.top}")

@@ -17,6 +17,7 @@ from c2prompt_jax.engine.evaluation import Evaluator, Score
 from c2prompt_jax.engine.execution import choose_execution
 from c2prompt_jax.engine.experiment import Data, Experiment, prepare_experiment, settings_for
 from c2prompt_jax.engine.fingerprints import describe_choice
+from c2prompt_jax.engine.inference import Respondent
 from c2prompt_jax.engine.journal import Journal
 from c2prompt_jax.engine.machine import join_hosts, plain_failures, use_compilation_cache
 from c2prompt_jax.engine.members import respondents_of
@@ -76,7 +77,6 @@ class Engine:
         self.arrangement = (
             Loners(dict(zip(clients, self._servers, strict=True)), self.timeline) if clients else self.server
         )
-        self.blank = self.arrangement.init()
 
     @classmethod
     def of(
@@ -125,9 +125,10 @@ class Engine:
         return self.evaluator.split_scores(self._respondents(state), split, task_free=False)[split]
 
     def start(self) -> tuple[RunState, History]:
-        if self._origin is None:
-            return self.blank, History()
-        return self._origin.inherit(self.experiment, self.blank, self.rule_description)
+        fresh = self.arrangement.init()
+        return (
+            self._origin.inherit(self.experiment, fresh, self.rule_description) if self._origin else (fresh, History())
+        )
 
     def clients_in(self, journal: Journal) -> ClientsIn:
         return partial(VmappedClients, self.shelf, self.federation, journal=journal)
@@ -153,7 +154,7 @@ class Engine:
     def evaluator(self) -> Evaluator:
         return Evaluator(self.frozen, self.execution, self.experiment.data)
 
-    def _respondents(self, state: RunState) -> list[Any]:
+    def _respondents(self, state: RunState) -> list[Respondent]:
         if not state.rounds_done:
             raise C2PromptError("There is no model before the first round. Play one with `round`.")
         return respondents_of(self.experiment.members, state.method, state.rounds_done - 1)

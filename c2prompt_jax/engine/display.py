@@ -8,6 +8,7 @@ import numpy as np
 from rich import box
 from rich.table import Table
 
+from c2prompt_jax.aggregation.interface import name_of
 from c2prompt_jax.engine.evaluation import Score
 from c2prompt_jax.engine.execution import Execution, image_steps
 from c2prompt_jax.engine.experiment import Experiment
@@ -27,7 +28,7 @@ def show_plan(experiment: Experiment, execution: Execution) -> None:
     devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
     at_once = min(plan.clients, execution.lanes * execution.devices.rows)
     say(f"Devices: {devices}, in {execution.precision}, {at_once} of {plan.clients} clients at a time")
-    rule = f" with {name}" if (name := settings.aggregator.to_dict()["rule"]) else ""
+    rule = f" with {name_of(settings.aggregator.source)}" if settings.aggregator.source else ""
     say(f"Method: {settings.method.name}{rule} on {backbone.name} at {backbone.image_size} px, seed {settings.seed}")
     if settings.federation.mode != "federated":
         say(f"Bound: {_BOUNDS[settings.federation.mode]}. No client is sampled, drops out or is faulty.")

@@ -82,7 +82,7 @@ def settings_for(config: ConfigDict | Mapping[str, Any], aggregator: Aggregator 
     settings = resolve(config)
     if aggregator is not None:
         as_rule(aggregator)
-        settings = replace(settings, aggregator=RuleChoice(aggregator, is_made=True))
+        settings = replace(settings, aggregator=RuleChoice(aggregator, is_argument=True))
     if (given := _listed(data)) and given[-1] is not None:
         settings = replace(settings, data=replace(settings.data, name=_ARRAYS, path=None))
     if settings.federation.mode != "federated" and (settings.evaluation.references or settings.runtime.record_uploads):
@@ -127,7 +127,10 @@ def prepare_experiment(
 
 def _refuse_what_needs_training(settings: Settings) -> None:
     fields = ("aggregator.rule", "runtime.record_uploads", *(f"federation.{name}" for name in _PER_ROUND))
-    given, plain = flatten(settings.to_dict()), flatten(base_config().to_dict())
+    given, plain = (
+        flatten(settings.to_dict()) | {"aggregator.rule": settings.aggregator.source},
+        flatten(base_config().to_dict()),
+    )
     if changed := [name for name in fields if given[name] != plain[name]]:
         raise C2PromptError(f"{settings.method.name} trains nothing, so {changed[0]} has nothing to act on. Unset it.")
 

@@ -177,6 +177,10 @@ def _is_users(function: FunctionType) -> bool:
     return not (generated or ours or _is_installed(function.__code__.co_filename))
 
 
+def is_users_file(file: str) -> bool:
+    return not (_is_installed(file) or PurePath(file).is_relative_to(PurePath(__file__).parents[1]))
+
+
 def _is_installed(file: str | None) -> bool:
     libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     return file is None or file.startswith((*libraries, "<frozen")) or "c2prompt_jax/__init__" in file

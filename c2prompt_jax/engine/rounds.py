@@ -1,6 +1,7 @@
 """One round of a federation: local training, the server's rule, and the checks that keep its state finite."""
 
 import math
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,6 +17,7 @@ from c2prompt_jax.aggregation.interface import no_state
 from c2prompt_jax.arrays import Array, PyTree, size_in_bytes, take, where_rows
 from c2prompt_jax.backbone.vit import Backbone
 from c2prompt_jax.engine.exchange import Exchange
+from c2prompt_jax.engine.fingerprints import is_users_file
 from c2prompt_jax.engine.journal import Journal
 from c2prompt_jax.engine.participation import attendance
 from c2prompt_jax.engine.rehearsal import RehearsedClients
@@ -81,12 +83,7 @@ class Server:
         except C2PromptError:
             raise
         except Exception as error:
-            present = [name for name, value in (uploads._asdict() if uploads else {}).items() if value is not None]
-            raise C2PromptError(
-                f"The aggregator failed with {type(error).__name__}: {first_line(error)}\n"
-                "It is jitted, so it must use jax.numpy and cannot branch on values."
-                + (f" These uploads have {', '.join(present)}." if present else "")
-            ) from error
+            raise C2PromptError(_explain(error, uploads)) from error
         return RunState(0, state, memory)
 
     def rehearse(self) -> tuple[Uploads, Record]:
@@ -153,6 +150,17 @@ class Server:
         histograms = uploads.histograms if self.rule.reads_histograms else None
         added = {"histograms": histograms, "statistics": exchange.statistics, "previous_heads": exchange.previous_heads}
         return jax.tree.map(jnp.asarray, uploads._replace(**added))
+
+
+def _explain(error: Exception, uploads: Uploads | None) -> str:
+    """What a rule raised, where in the user's code, and what it had to work with."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
+    where = f" on line {frames[-1].lineno} of {frames[-1].filename}" if frames else ""
+    message = f"The aggregator failed{where} with {type(error).__name__}: {first_line(error)}"
+    if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+        return f"{message}\nIt is jitted, so it must use jax.numpy and cannot branch on values."
+    present = [name for name in (*Uploads._fields, "images", "updates") if getattr(uploads, name, None) is not None]
+    return f"{message}\nThese uploads have {', '.join(present)}." if present else message
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -124,7 +124,8 @@ def _report(
     if folder and (restored := folder.checkpoints.restore(state.method, state.rule)):
         state, history = RunState(restored.rounds_done, restored.state, restored.memory), History(**restored.record)
     if state.rounds_done:
-        say(f"Resuming after {state.rounds_done} of {engine.rounds} rounds.")
+        start = "Resuming" if has_state else f"Starting from {settings.origin.workdir},"
+        say(f"{start} after {state.rounds_done} of {engine.rounds} rounds.")
     history.spent("preparation", time.monotonic() - started)
     curves = folder.path / "tensorboard" if folder and settings.runtime.tensorboard else None
     with tracking(callback, curves, state.rounds_done) as track:

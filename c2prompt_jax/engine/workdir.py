@@ -68,6 +68,8 @@ class Workdir:
         return None
 
     def require_manifest(self) -> dict[str, Any]:
+        if not self.path.exists():
+            raise C2PromptError(f"{self.path} does not exist, so it is not a work directory.")
         if (manifest := self.manifest()) is None:
             raise C2PromptError(f"{self.path} is not a work directory: it has no experiment.json.{self._hint()}")
         return manifest

@@ -9,7 +9,9 @@ import numpy as np
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from c2prompt_jax.study.canvas import Plot, add_legend, line_style, one_panel, whole_numbers, wrapped
-from c2prompt_jax.study.groups import VARIANTS, Benchmark, Row, key_of, labels_of
+from c2prompt_jax.study.groups import Benchmark, Row
+from c2prompt_jax.study.keys import VARIANTS, key_of
+from c2prompt_jax.study.labels import labels_of
 from c2prompt_jax.study.runs import Run
 
 _POINTS_PER_ROUND = 24
@@ -32,7 +34,7 @@ def _spread(values: np.ndarray) -> Any:
 
 
 def _phases(benchmark: Benchmark) -> Plot:
-    figure, axes = one_panel("Phase", "Accuracy on started tasks (%)")
+    figure, axes = one_panel("Phase", f"Accuracy, {benchmark.told} (%)")
     for index, row in enumerate(benchmark.shown):
         curves, style = _by_phase(row), line_style(index)
         mean, spread, phases = curves.mean(0), _spread(curves), np.arange(curves.shape[1])
@@ -40,12 +42,16 @@ def _phases(benchmark: Benchmark) -> Plot:
         axes.fill_between(phases, mean - spread, mean + spread, color=style["color"], alpha=0.12, linewidth=0)
     whole_numbers(axes.xaxis)
     add_legend(figure, axes)
-    return Plot("phases", "Accuracy after each phase. A band is one standard deviation over seeds.", figure)
+    return Plot(
+        "phases",
+        "The started tasks' mean accuracy after each phase. A band is one standard deviation over seeds.",
+        figure,
+    )
 
 
 def _bars(benchmark: Benchmark) -> Plot:
     rows = benchmark.shown
-    figure, axes = one_panel(f"{benchmark.average_name} (%)", "", 0.9 + 0.45 * len(rows))
+    figure, axes = one_panel(f"{benchmark.average_name}, {benchmark.told} (%)", "", 0.9 + 0.45 * len(rows))
     for index, row in enumerate(rows):
         values = np.array(list(row.values("avg").values()))
         error = _spread(values) if len(values) > 1 else None
@@ -70,7 +76,12 @@ def _losses(benchmark: Benchmark) -> Plot | None:
         return None
     rounds = len(benchmark.sample.results["rounds"])
     axes.vlines(range(1, rounds + 1), 0, 1, transform=axes.get_xaxis_transform(), color="0.88", linewidth=0.7, zorder=0)
+    starts = range(0, rounds, benchmark.fields["scenario.rounds_per_phase"])[1:]
+    axes.vlines(
+        starts, 0, 1, transform=axes.get_xaxis_transform(), color="0.3", linewidth=0.9, linestyle="--", zorder=0
+    )
     axes.set_ylim(bottom=0)
+    axes.set_title("First seed; a phase starts at each dashed line")
     whole_numbers(axes.xaxis)
     add_legend(figure, axes)
     return Plot(
@@ -87,7 +98,7 @@ def _loss_curves(run: Run) -> dict[int, list[np.ndarray]]:
 
 
 def _traffic(benchmark: Benchmark) -> Plot | None:
-    figure, axes = one_panel("Megabytes sent so far, both ways", "Accuracy on started tasks (%)")
+    figure, axes = one_panel("Megabytes sent so far, both ways", f"Accuracy, {benchmark.told} (%)")
     for index, row in enumerate(benchmark.shown):
         by_round = [
             [entry["bytes_up"] + entry["bytes_down"] for entry in run.results["rounds"]] for run in row.runs.values()

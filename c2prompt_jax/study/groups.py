@@ -3,29 +3,16 @@
 A *benchmark* is one dataset, backbone and protocol. Within it, a *row* is the runs that differ only in their seeds.
 """
 
-import hashlib
-import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from c2prompt_jax.study.keys import VARIANTS, key_of, sources_of, split_fields
+from c2prompt_jax.study.labels import described, differing_fields, labels_of
 from c2prompt_jax.study.runs import Run
-
-_OF_THE_BENCHMARK = ("data.", "backbone.", "scenario.", "federation.")
-_OF_NO_CONSEQUENCE = ("seed", "data.path", "backbone.name", "origin.", "evaluation.")
-# These make another contender, where any other field makes another setting of the same one.
-VARIANTS = {
-    "aggregator.rule": None,
-    "federation.mode": "federated",
-    "method.lcdc": True,
-    "method.cpa": True,
-    "forked at round": None,
-    "earlier rule": None,
-}
 
 
 @dataclass
@@ -67,6 +54,10 @@ class Benchmark:
         return self.shown[0].first
 
     @property
+    def told(self) -> str:
+        return "task given" if self.sample.results.get("task_known", True) else "no task"
+
+    @property
     def average_name(self) -> str:
         return {"class_incremental": "FAA", "domains": "ACC"}.get(self.fields["scenario.name"], "Avg")
 
@@ -75,13 +66,13 @@ def benchmarks_of(runs: list[Run]) -> list[Benchmark]:
     finished: defaultdict[str, list[Run]] = defaultdict(list)
     for run in runs:
         if run.results:
-            finished[key_of(_split(run)[0])].append(run)
+            finished[key_of(split_fields(run)[0])].append(run)
     benchmarks = [_benchmark(members) for members in finished.values()]
     for run in runs:
         if run.fields and not run.results:
-            of_benchmark, of_row = _split(run)
+            of_benchmark, of_row = split_fields(run)
             fitting = [each for each in benchmarks if of_benchmark.items() <= each.fields.items()]
-            rows = [row for each in fitting for row in each.rows if _sources(run) == _sources(row.first)]
+            rows = [row for each in fitting for row in each.rows if sources_of(run) == sources_of(row.first)]
             for row in [row for row in rows if of_row.items() <= row.fields.items()][:1]:
                 row.unfinished += 1
     differing = differing_fields([each.fields for each in benchmarks])
@@ -93,66 +84,15 @@ def benchmarks_of(runs: list[Run]) -> list[Benchmark]:
         )
         name += f"; data.path={fields['data.path']}" if "images" in differing and fields["data.path"] else ""
         named = ("data.name", "scenario.name", "backbone.image_size")
-        each.title = name + _described(each.fields, [key for key in differing if key not in named], "; ", short=False)
+        each.title = name + described(each.fields, [key for key in differing if key not in named], "; ", short=False)
     return benchmarks
-
-
-def _sources(run: Run) -> tuple[str, str]:
-    """The names of its data and backbone, for where their fingerprints are not known or say nothing to a reader."""
-    return Path(run.fields["data.path"] or "").name, Path(run.fields["backbone.name"]).name
-
-
-def key_of(fields: Mapping[str, Any]) -> str:
-    return json.dumps(fields, sort_keys=True)
-
-
-def _split(run: Run) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What decides a run's benchmark, and what its row. Contents stand for paths."""
-    fields = {name: value for name, value in run.fields.items() if not name.startswith(_OF_NO_CONSEQUENCE)}
-    of_benchmark = _of_the_benchmark(fields)
-    of_row = {name: fields[name] for name in fields if name not in of_benchmark}
-    of_row["forked at round"] = run.fields["origin.round"]
-    if made := run.results.get("provenance"):
-        dataset = made.get("dataset") or {"fingerprint": _digest([run.results["class_names"], run.fields["data.path"]])}
-        of_benchmark |= {"images": dataset["fingerprint"], "weights": made["weights_fingerprint"]}
-        of_benchmark["phases in all"] = len(run.results["accuracy"])
-        of_row |= {f"{name}'s source": made[name]["fingerprint"] for name in ("aggregator", "method") if made.get(name)}
-        if origins := list(_origins(made)):
-            earlier = [
-                {name: value for name, value in origin["fields"].items() if name != "seed"} for origin in origins
-            ]
-            protocols = [
-                _of_the_benchmark(fields)
-                for fields in earlier
-                if _of_the_benchmark(fields) != _of_the_benchmark(earlier[0])
-            ]
-            if run.fields["origin.round"] is None or protocols:
-                of_benchmark["earlier runs"] = _digest([_of_the_benchmark(earlier[0]), *protocols])
-            of_row["earlier rule"] = origins[0]["aggregator"] and origins[0]["aggregator"]["name"]
-            of_row["origin's source"] = _digest([earlier, [origin["aggregator"] for origin in origins]])
-        if made["aggregator"]:
-            of_row["aggregator.rule"] = made["aggregator"]["name"]
-    return of_benchmark, of_row
-
-
-def _of_the_benchmark(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: fields[name] for name in fields if name.startswith(_OF_THE_BENCHMARK) and name not in VARIANTS}
-
-
-def _origins(later: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    while later := later.get("origin") or {}:
-        yield later
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def _benchmark(runs: list[Run]) -> Benchmark:
     rows: dict[str, Row] = {}
     notes = []
     for run in runs:
-        row = rows.setdefault(key_of(fields := _split(run)[1]), Row(fields))
+        row = rows.setdefault(key_of(fields := split_fields(run)[1]), Row(fields))
         if row.runs.setdefault(run.seed, run) is not run:
             notes.append(f"{run.name} repeats {row.runs[run.seed].name}, seed and all, so it is left out.")
     listed = sorted(rows.values(), key=_order)
@@ -165,7 +105,7 @@ def _benchmark(runs: list[Run]) -> Benchmark:
     trained = [row.fields for row in listed if row.trains]
     if unequal := [name for name in differing_fields(trained) if name.startswith("train.")]:
         notes.append(f"The methods or their settings differ in {', '.join(unequal)}.")
-    return Benchmark(_split(runs[0])[0], listed, notes=notes)
+    return Benchmark(split_fields(runs[0])[0], listed, notes=notes)
 
 
 def _order(row: Row) -> list[tuple[str, float, str]]:
@@ -176,22 +116,6 @@ def _order(row: Row) -> list[tuple[str, float, str]]:
         (name, value, "") if isinstance(value, int | float) else (name, -np.inf, str(value or ""))
         for name, value in values.items()
     ]
-
-
-def labels_of(all_fields: list[dict[str, Any]]) -> list[str]:
-    """The method, and whatever sets some fields apart from the others of that method and rule."""
-
-    def label(fields: dict[str, Any]) -> str:
-        kin = [
-            other
-            for other in all_fields
-            if all(other[name] == fields[name] for name in ("method.name", "aggregator.rule"))
-        ]
-        variants = [name for name, usual in VARIANTS.items() if fields.get(name, usual) != usual]
-        settings = [name for name in differing_fields(kin) if name not in VARIANTS and not name.endswith("'s source")]
-        return str(fields["method.name"]) + _described(fields, variants + settings, " ", short=True)
-
-    return list(map(label, all_fields))
 
 
 def _label(rows: list[Row]) -> None:
@@ -218,18 +142,3 @@ def _choose(rows: list[Row]) -> Iterator[str]:
                 row.chosen = index == best
         elif any(scores):
             yield f"The settings of {candidates[0].fields['method.name']} share no seed yet, so none has been chosen."
-
-
-def differing_fields(all_fields: list[dict[str, Any]]) -> list[str]:
-    names = dict.fromkeys(name for fields in all_fields for name in fields)
-    return [name for name in names if len({json.dumps(fields[name]) for fields in all_fields if name in fields}) > 1]
-
-
-def _described(fields: dict[str, Any], names: Iterable[str], lead: str, short: bool) -> str:
-    def shown(name: str) -> str:
-        value = str(fields[name])
-        value = value[-8:] if name in ("images", "weights", "earlier runs") else value
-        return f"{name.rpartition('.')[2] if short else name}={value}"
-
-    parts = [shown(name) for name in names if name in fields]
-    return lead + ", ".join(parts) if parts else ""

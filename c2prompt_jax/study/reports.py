@@ -29,9 +29,10 @@ PathLike = str | os.PathLike[str]
 
 _MOST_IMAGES, _MOST_PORTRAITS = 12, 12
 _MARKER = ".c2prompt-report"
-_WRITTEN = r"report\.html|tables\.(md|tex)|(accuracy|differences|cost|validation|unfinished)(-of-\d+)?\.csv"
+_WRITTEN = r"report\.html|tables\.(md|tex)|(accuracy|differences|cost|validation|unfinished)(-benchmark\d+)?\.csv"
 _DRAWN = (
-    r"(phases|ablation|losses|traffic|holdings|attention|swept-\w+\.\w+|(matrix|W|R|other\d+)-\d+)(-of-\d+)?\.(png|pdf)"
+    r"(phases|ablation|losses|traffic|holdings|attention|swept-\w+\.\w+|(matrix|W|R|other\d+)-\d+)"
+    r"(-benchmark\d+)?\.(png|pdf)"
 )
 
 
@@ -99,7 +100,7 @@ def report(
 
         sections = [Section(each.title, tables_of(each, convention, baseline)) for each in benchmarks]
         plots = [_plots(each) for each in benchmarks]
-        suffixes = [f"-of-{number}" * (len(benchmarks) > 1) for number in range(1, len(benchmarks) + 1)]
+        suffixes = [f"-benchmark{number}" * (len(benchmarks) > 1) for number in range(1, len(benchmarks) + 1)]
         sections.append(Section("", [unfinished] if unfinished.rows else []))
         plots.append(chain(comparisons.swept_plots(benchmarks), attention))
         return _write(

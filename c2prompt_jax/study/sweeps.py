@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from itertools import product
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,6 +18,7 @@ from c2prompt_jax.config import digest_of, fields_in, flatten, get_config, resol
 from c2prompt_jax.engine.experiment import Data, settings_for
 from c2prompt_jax.engine.fingerprints import describe_choice, describe_method
 from c2prompt_jax.engine.machine import plain_failures
+from c2prompt_jax.engine.preparation import check_data_settings
 from c2prompt_jax.engine.results import Result
 from c2prompt_jax.engine.run import run
 from c2prompt_jax.engine.workdir import InUseError, Workdir
@@ -122,6 +124,8 @@ def plan_cells(grids: list[Grid], workdir: str | os.PathLike[str], data: Data = 
         return path.resolve().name if names[path.resolve().name] == 1 else str(path.resolve())
 
     for config, varied, settings in planned:
+        if settings.data.name != "arrays":
+            check_data_settings(settings)
         method, values = settings.method.name, flatten(settings.to_dict())
         code = describe_choice(settings.aggregator), describe_method(method)
         digest = digest_of(settings, name_path, method=method, scenario=settings.scenario.name, code=code)
@@ -159,7 +163,9 @@ def _configs(grid: Grid) -> Iterable[tuple[ConfigDict, list[str]]]:
                     applied.append(name)
         made.append((config, [name for name in vary if name in applied]))
     for name in {*grid.fields, *vary} - known:
-        set_field(made[0][0], name, None)  # Refuses it, with the nearest field.
+        fields = {field for config, _ in made for field in fields_in(config)}
+        nearest = "".join(f" Did you mean {field}?" for field in get_close_matches(name, fields, n=1, cutoff=0.85))
+        raise C2PromptError(f"No method, rule or scenario of this sweep has the field {name!r}.{nearest}")
     return made
 
 

@@ -13,6 +13,7 @@ from c2prompt_jax.study.paper import paper_rows
 from c2prompt_jax.study.runs import Run
 
 _METRICS = {"aia": "AIA", "fm": "FM", "ft": "FT", "bt": "BT", "ct": "CT", "fgt": "FGT"}
+_LEGEND = "AIA: the mean over phases. FM, FGT: forgetting. FT, BT, CT: forward, backward and combined transfer."
 
 
 class Number(NamedTuple):
@@ -113,6 +114,7 @@ def _accuracy(benchmark: Benchmark, convention: str | None) -> Table:
     notes = [
         f"Percent on test images, {'with' if task_known else 'without'} the task given, "
         f"in the {convention} convention. Mean ± standard deviation over seeds.",
+        _LEGEND,
         *benchmark.notes,
     ]
     if any(0 < len(row.values("ft", convention)) < len(row.runs) for row in benchmark.shown):
@@ -141,7 +143,7 @@ def _differences(benchmark: Benchmark, baseline: str | None) -> Table:
             margin = stats.t.ppf(0.975, len(pairs) - 1) * mean.spread / len(pairs) ** 0.5
             rows[-1] |= {"95 % from": Number(mean.value - margin), "to": Number(mean.value + margin)}
     notes = ["Pairs are runs with the same seed and images. The interval is Student's t, and needs two pairs."]
-    return Table("differences", f"{benchmark.average_name} less that of {base.label}", rows, notes)
+    return Table("differences", f"{benchmark.average_name} minus that of {base.label}", rows, notes)
 
 
 def _cost(benchmark: Benchmark) -> Table:
