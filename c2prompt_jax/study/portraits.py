@@ -22,13 +22,11 @@ def holdings_plot(run: Run) -> Plot:
     names, labels, counts = run.results["class_names"], [], []
     for number, task in enumerate(TaskOutline(**stored) for stored in run.results["tasks"]):
         for client, span, held in zip(task.clients, task.client_spans, task.train_counts, strict=True):
-            labels.append(f"{number}, {client}, {'-'.join(map(str, sorted(set(span))))}")
+            labels.append(f"task {number}, client {client} ({'-'.join(map(str, sorted(set(span))))})")
             counts.append(np.bincount(task.classes, held, len(names)))
     used = np.flatnonzero(np.any(counts, axis=0))
     named = len(used) <= 20
-    figure, axes = one_panel(
-        "" if named else "Class, of those in use", "Task, client, phases", 2.2 + 0.17 * min(len(labels), _MOST_TICKS)
-    )
+    figure, axes = one_panel("" if named else "Class, of those in use", "", 2.2 + 0.17 * min(len(labels), _MOST_TICKS))
     image = axes.imshow(
         np.ma.masked_equal(np.array(counts)[:, used], 0), aspect="auto", vmin=0, cmap="Blues", interpolation="nearest"
     )
@@ -36,7 +34,7 @@ def holdings_plot(run: Run) -> Plot:
     axes.set_yticks(range(0, len(labels), step), labels[::step], fontsize=9)
     if named:
         axes.set_xticks(range(len(used)), [_clipped(names[label]) for label in used], rotation=90, fontsize=9)
-    axes.set_title(f"Seed {run.seed}")
+    axes.set_title(f"Seed {run.seed}; phases in brackets")
     whole_numbers(figure.colorbar(image, label="Training images").ax.yaxis)
     return Plot("holdings", f"Who holds which classes when, under seed {run.seed}.", figure)
 
@@ -105,7 +103,7 @@ def attention_plot(names: list[str], maps: Mapping[str, tuple[Any, np.ndarray]])
             )
     for panel, title in zip(grid[0], ["Image", *maps], strict=True):
         panel.set_title(wrapped(title, 16))
-    bar = figure.colorbar(heat, ax=grid[-1, 1:], location="bottom", shrink=0.7, label="Attention, within each map")
+    bar = figure.colorbar(heat, ax=grid, location="bottom", shrink=0.7, label="Attention, within each map")
     bar.set_ticks(heat.get_clim(), labels=["least", "most"])
     caption = "Attention between the prompts and the image's patches, without the task. Each map has its own scale."
     return Plot("attention", caption, figure)
