@@ -5,13 +5,15 @@ import os
 import re
 import shutil
 import socket
+import subprocess
+import sys
 import time
 
 import jax
 import pytest
 
 from c2prompt_jax.engine.checkpoints import Checkpoints
-from tests.toys import assert_agree, launch, play, simulate, toy_config, toy_flags
+from tests.toys import ROOT, assert_agree, launch, play, simulate, toy_config, toy_flags
 
 # Under SGD and without compensation, since Adam amplifies the rounding by which layouts differ.
 SETTINGS = {
@@ -93,3 +95,13 @@ def test_two_hosts_agree_and_survive_losing_one(on_one_device, tmp_path):
         lead.kill()
         other.kill()
     assert_ends_alike(tmp_path, jax.device_get(on_one_device))
+
+
+def test_baselines_and_bounds_on_a_mesh():
+    cases = ["ridge:class_incremental:federated", "fed_l2p:domains:federated", "linear:overlapping:alone"]
+    flags = f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=4"
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags}
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.sharded", *cases], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert done.stdout.count("{'clients': 2, 'batch': 2}") == len(cases), done.stderr
