@@ -36,9 +36,7 @@ class Lineage:
 
     configs: list[dict[str, Any]] = field(default_factory=list)  # Of those that it continues, the earliest first.
     fingerprint: str | None = None  # Of their data.
-    origin: dict[str, Any] | None = (
-        None  # The run that it was forked from or continues: its round, fields, rule and data.
-    )
+    origin: dict[str, Any] | None = None  # The round, fields, rule and data of the run that it starts from.
 
 
 @dataclass(frozen=True)

@@ -48,12 +48,10 @@ class Origin:
         if not needs_state and folder.manifest() is None:
             return None
         manifest, is_fork = folder.require_manifest(), settings.origin.round is not None
-        origin = cls(
-            folder, manifest, settings.origin.round or Timeline.from_dict(manifest["timeline"]).rounds, is_fork
-        )
-        if {settings.federation.mode, manifest["config"].get("federation", {}).get("mode", "federated")} != {
-            "federated"
-        }:
+        rounds = Timeline.from_dict(manifest["timeline"]).rounds
+        origin = cls(folder, manifest, settings.origin.round or rounds, is_fork)
+        earlier_mode = manifest["config"].get("federation", {}).get("mode", "federated")
+        if not settings.federation.mode == earlier_mode == "federated":
             raise C2PromptError("Only a run with federation.mode=federated can be forked or continued, by another.")
         differences = [
             line
@@ -65,7 +63,7 @@ class Origin:
             raise C2PromptError("\n  ".join([f"{rule}, but these differ from {folder.path}:", *differences]))
         if describe_method(settings.method.name) != manifest.get("method"):
             raise C2PromptError(f"The source of the method {settings.method.name} has changed since {folder.path} ran.")
-        if is_fork and origin.rounds_done >= (rounds := Timeline.from_dict(manifest["timeline"]).rounds):
+        if is_fork and origin.rounds_done >= rounds:
             raise C2PromptError(f"origin.round is {origin.rounds_done}, but that run's rounds are 0 to {rounds - 1}.")
         if needs_state:
             origin._checkpoints()
