@@ -83,7 +83,7 @@ class Engine:
         return [
             (
                 data.store.load(task.all_train, data.centre, (224, 224)) / np.float32(255),
-                task.head_rows(data.catalogue.labels[task.all_train]),
+                task.head_rows(data.catalogue.labels[task.all_train], client=0),
             )
             for task in data.plan.tasks
         ]

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,12 @@ import pytest
 
 import c2prompt_jax as c2
 from c2prompt_jax import prompts, relations
+from c2prompt_jax.config import resolve
 from c2prompt_jax.engine import steps
 from c2prompt_jax.engine.timeline import TaskOutline, Timeline
 from c2prompt_jax.methods import powder
-from c2prompt_jax.methods.interface import Batch, Federation, mean_weights
+from c2prompt_jax.methods.interface import Batch, mean_weights
 from c2prompt_jax.methods.slots import ClientView, SlotObjective, prompted_features
-from c2prompt_jax.settings import TrainSettings
 from tests.toys import ROOT, assert_agree
 
 
@@ -107,9 +108,7 @@ def test_relations_through_five_phases(assets, monkeypatch):
         for task, first, last in zip(oracle["task_ids"], oracle["first_phase"], oracle["last_phase"], strict=True)
     ]
     timeline = Timeline(list("abcdef"), tasks, 5, 5, 1, 6)
-    federation = Federation(
-        0, TrainSettings(), 32, 12, 5, 5, 6, timeline.task_classes, timeline.class_mask, np.arange(13)
-    )
+    federation = timeline.federation(resolve({}), SimpleNamespace(width=32, depth=12))
     method = powder.build(powder.Settings(), federation)
     monkeypatch.setattr(powder, "with_new_slots", lambda pool, seed, now: pool)
 
@@ -134,7 +133,9 @@ def test_relations_through_five_phases(assets, monkeypatch):
             jax.tree.map(lambda leaf, now=now: leaf[now.task_ids], tree) for tree in (state.pool, state.heads)
         )
         state = method.commit(
-            state, now, c2.aggregation.Uploads(slots, slots, None, None, now.active, now.task_ids, phase, heads)
+            state,
+            now,
+            c2.aggregation.Uploads(slots, slots, None, now.class_counts, now.active, now.task_ids, phase, heads),
         )
 
 

@@ -75,7 +75,7 @@ def main(root):
         mock.patch.object(
             manager, "download", return_value={split: source / f"sketch_{split}.txt" for split in ("train", "test")}
         ),
-        mock.patch("c2prompt_jax.engine.experiment.check_plan"),
+        mock.patch("c2prompt_jax.engine.preparation.check_plan"),
     ):
         for name in ("cifar100", "imagenet_r", "domainnet"):
             prepared(root / "benchmarks", f"tfds:{name}", data__domains="sketch")

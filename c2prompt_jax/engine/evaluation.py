@@ -88,7 +88,7 @@ class Evaluator:
                 logits = self._execution.devices.fetch(respondent.logits(self._frozen, hidden, query, task))[:count]
                 if not np.isfinite(logits).all():
                     told = "without a task" if task is None else f"of task {task}"
-                    raise C2PromptError(f"A test logit {told} is not finite in phase {respondent.phase}.")
+                    raise C2PromptError(f"A test logit {told} is not finite after round {respondent.round}.")
                 best = respondent.columns(logits, timeline, task).argmax(1)
                 so_far.append(best if task is None else timeline.task_classes[task, best])
         return [join(parts) for parts in guesses]

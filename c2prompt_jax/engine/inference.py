@@ -45,9 +45,13 @@ class Respondent(NamedTuple):
 
     predictor: Predictor
     timeline: Timeline  # Its own, which under a bound is not the run's.
-    phase: int
+    round: int  # The last that it has played.
     own_tasks: np.ndarray  # [T] its own number for each of the run's tasks, or -1 if it has not trained it
     client: int | None = None
+
+    @property
+    def phase(self) -> int:
+        return self.round // self.timeline.rounds_per_phase
 
     def logits(self, frozen: Frozen, hidden: Array, query: Array, task: int | None) -> Array:
         """As the predictor gives them. `task` is numbered as in the run."""

@@ -23,7 +23,7 @@ class Member:
     def respondent(self, state: PyTree, number: int) -> Respondent:
         now = self.timeline.round(number)
         predictor = self.method.predictor(state, now)
-        return Respondent(predictor, self.timeline, now.phase, self.own_tasks[now.phase], self.client)
+        return Respondent(predictor, self.timeline, number, self.own_tasks[now.phase], self.client)
 
 
 def build_method(settings: Settings, timeline: Timeline, backbone: Architecture) -> Method:

@@ -114,6 +114,6 @@ def _side_by_side(plan: Plan) -> Plan:
 def _accuracy(engine: Engine, server: Server, state: PyTree, number: int, task: int) -> float | None:
     now, plan = server.timeline.round(number), engine.experiment.data.plan
     predictor = engine.execution.devices.put(server.method.predictor(state, now))
-    respondent = Respondent(predictor, server.timeline, now.phase, np.zeros(len(plan.tasks), int))
+    respondent = Respondent(predictor, server.timeline, number, np.zeros(len(plan.tasks), int))
     (guesses,) = engine.evaluator.guess([(respondent, task if plan.task_known else None)], plan.tasks[task].test)
     return engine.evaluator.accuracy(plan.tasks[task].test, guesses)

@@ -133,7 +133,8 @@ class Server:
 
         key = jax.random.fold_in(jax.random.key(np.uint32(federation.seed)), number)
         outcome.result, memory, outcome.diagnostics = _apply(self.rule, all_weights, uploads, state.rule, key)
-        require_finite((outcome.result.prompts, outcome.result.heads, memory), "The result of the aggregator", number)
+        require_finite(outcome.result.prompts, "The result of the aggregator", number)
+        require_finite({"heads": outcome.result.heads, "state": memory}, "The result of the aggregator", number)
         method_state = self.method.commit(method_state, now, outcome.result)
         require_finite(method_state, "The server's state", number)
         return RunState(number + 1, method_state, memory), outcome
