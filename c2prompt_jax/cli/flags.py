@@ -65,9 +65,8 @@ def parse_with_config(parser: Parser, arguments: list[str]) -> tuple[argparse.Na
 
     name, method = split_method(flags.config)
     config = get_config(name, method)
-    overrides.sort(
-        key=lambda override: override[0] != "aggregator.rule"
-    )  # Its settings are fields only once it is set.
+    # A rule's settings are fields only once the rule is set.
+    overrides.sort(key=lambda override: override[0] != "aggregator.rule")
     for field, value in overrides + [("runtime.assume_yes", "true")] * flags.yes:
         set_field(config, field, value)
     return flags, Chosen(Path(name).stem, config, resolve(config))

@@ -18,7 +18,7 @@ from c2prompt_jax.methods.interface import TRAINING
 
 _TASKS_SHOWN = 15
 _BOUNDS = {"alone": "each client alone, with nothing shared", "central": "all images at one client"}
-_AVERAGES = {"class_incremental": "FAA", "domains": "ACC"}
+AVERAGE_NAMES = {"class_incremental": "FAA", "domains": "ACC"}
 _METRICS = {"avg": "Avg", "aia": "AIA", "fm": "FM", "ft": "FT", "bt": "BT", "ct": "CT", "fgt": "FGT"}
 
 
@@ -77,7 +77,9 @@ def show_results(report: dict[str, Any]) -> None:
     others = {"Test, no task": task_known and report["task_free"], f"Validation, {told}": report["validation"]}
     rows |= {title: section["metrics"]["defined"] for title, section in others.items() if section}
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, padding=0)
-    for title in (_METRICS | ({} if task_known else {"avg": _AVERAGES[report["config"]["scenario"]["name"]]})).values():
+    for title in (
+        _METRICS | ({} if task_known else {"avg": AVERAGE_NAMES[report["config"]["scenario"]["name"]]})
+    ).values():
         table.add_column(title, justify="right", no_wrap=True)
     for title, metrics in rows.items():
         table.add_row(title, *(_figure(metrics[name]) for name in _METRICS))

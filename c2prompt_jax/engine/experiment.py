@@ -26,7 +26,7 @@ from c2prompt_jax.settings import Settings
 
 Data = Arrays | Sequence[Arrays | None] | None
 
-_ARRAYS = "arrays"
+IN_MEMORY = "arrays"
 _PER_ROUND = ("sample_share", "dropout", "scaled_clients", "broken_clients")
 
 
@@ -82,7 +82,7 @@ def settings_for(config: ConfigDict | Mapping[str, Any], aggregator: Aggregator 
         as_rule(aggregator)
         settings = replace(settings, aggregator=RuleChoice(aggregator, is_argument=True))
     if (given := _listed(data)) and given[-1] is not None:
-        settings = replace(settings, data=replace(settings.data, name=_ARRAYS, path=None))
+        settings = replace(settings, data=replace(settings.data, name=IN_MEMORY, path=None))
     if settings.federation.mode != "federated" and (settings.evaluation.references or settings.runtime.record_uploads):
         raise C2PromptError("evaluation.references and runtime.record_uploads need federation.mode=federated.")
     if not methods.find(settings.method.name).trains:
@@ -97,7 +97,7 @@ def prepare_experiment(
     stages = [*(replace(resolve_stored(earlier), runtime=settings.runtime) for earlier in lineage.configs), settings]
     arrays = [None] * (len(stages) - len(_listed(data))) + _listed(data)
     if len(arrays) > len(stages) or any(
-        stage.data.name == _ARRAYS and not given for stage, given in zip(stages, arrays, strict=True)
+        stage.data.name == IN_MEMORY and not given for stage, given in zip(stages, arrays, strict=True)
     ):
         raise C2PromptError(
             "A run on images in memory needs them again, as `data`. For one that continues others, give a list with "

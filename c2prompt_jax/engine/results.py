@@ -12,7 +12,7 @@ import numpy as np
 from c2prompt_jax.arrays import PyTree, count_values
 from c2prompt_jax.engine.evaluation import Score
 from c2prompt_jax.engine.fingerprints import describe_method
-from c2prompt_jax.engine.rounds import RunState, Server
+from c2prompt_jax.engine.rounds import LARGEST_MATRIX, RunState, Server
 from c2prompt_jax.engine.timeline import Timeline
 from c2prompt_jax.metrics import CONVENTIONS, summarize
 from c2prompt_jax.version import __version__
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from c2prompt_jax.engine.core import Engine
 
 FORMAT = 1
-_LARGEST_MATRIX = 128
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
 
 
@@ -179,7 +178,7 @@ def parameters_of(server: Server) -> dict[str, int]:
 def _matrices(engine: "Engine", state: RunState, history: History) -> dict[str, Any]:
     is_alone = engine.experiment.settings.federation.mode == "alone"
     of_method = {} if is_alone else engine.server.method.matrices(state.method)
-    small = {name: rounded(matrix) for name, matrix in of_method.items() if len(matrix) <= _LARGEST_MATRIX}
+    small = {name: rounded(matrix) for name, matrix in of_method.items() if len(matrix) <= LARGEST_MATRIX}
     return small | ({} if history.weights is None else {"W": history.weights})
 
 

@@ -28,7 +28,7 @@ from c2prompt_jax.settings import FederationSettings
 
 ClientsIn = Callable[[Round], Clients]
 
-_LARGEST_WEIGHTS = 128  # Rows of a rule's weights, up to which a run keeps them.
+LARGEST_MATRIX = 128  # Rows of a rule's weights or a method's matrix, up to which a run keeps them.
 
 
 class RunState(NamedTuple):
@@ -167,7 +167,7 @@ def _explain(error: Exception, uploads: Uploads | None) -> str:
 @partial(jax.jit, static_argnums=(0, 1))
 def _apply(rule: Rule, all_weights: bool, uploads: Uploads, state: PyTree, key: Array) -> tuple[Any, ...]:
     result, state, diagnostics = aggregation.apply(rule, uploads, state, key)
-    if not all_weights and max(jnp.shape(diagnostics.get("weights", 0)), default=0) > _LARGEST_WEIGHTS:
+    if not all_weights and max(jnp.shape(diagnostics.get("weights", 0)), default=0) > LARGEST_MATRIX:
         del diagnostics["weights"]
     return result, state, diagnostics
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from c2prompt_jax.engine.display import AVERAGE_NAMES
 from c2prompt_jax.study.keys import VARIANTS, key_of, sources_of, split_fields
 from c2prompt_jax.study.labels import described, differing_fields, labels_of
 from c2prompt_jax.study.runs import Run
@@ -59,7 +60,7 @@ class Benchmark:
 
     @property
     def average_name(self) -> str:
-        return {"class_incremental": "FAA", "domains": "ACC"}.get(self.fields["scenario.name"], "Avg")
+        return AVERAGE_NAMES.get(self.fields["scenario.name"], "Avg")
 
 
 def benchmarks_of(runs: list[Run]) -> list[Benchmark]:

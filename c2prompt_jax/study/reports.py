@@ -15,7 +15,7 @@ import matplotlib
 
 from c2prompt_jax.data.loose import find_images, read_image
 from c2prompt_jax.engine.machine import plain_failures
-from c2prompt_jax.engine.stored_model import load
+from c2prompt_jax.engine.stored_model import PathLike, load
 from c2prompt_jax.errors import C2PromptError, unknown
 from c2prompt_jax.metrics import CONVENTIONS
 from c2prompt_jax.study import canvas, comparisons, formats, portraits
@@ -24,8 +24,6 @@ from c2prompt_jax.study.formats import Section
 from c2prompt_jax.study.groups import Benchmark, benchmarks_of
 from c2prompt_jax.study.runs import find_runs
 from c2prompt_jax.study.tables import require_row, tables_of, unfinished_table
-
-PathLike = str | os.PathLike[str]
 
 _MOST_IMAGES, _MOST_PORTRAITS = 12, 12
 _MARKER = ".c2prompt-report"

@@ -13,6 +13,7 @@ from c2prompt_jax.engine.checkpoints import require_known_format
 from c2prompt_jax.engine.timeline import Timeline
 from c2prompt_jax.engine.workdir import Workdir
 from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.methods.interface import TRAINING
 from c2prompt_jax.names import METHODS
 from c2prompt_jax.study import sweeps
 
@@ -43,7 +44,7 @@ class Run:
                 entry = json.loads(line)
             except _DAMAGE:
                 continue
-            if entry["purpose"] == "training":
+            if entry["purpose"] == TRAINING:
                 yield entry
 
 

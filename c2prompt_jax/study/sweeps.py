@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 from ml_collections import ConfigDict
 
 from c2prompt_jax.config import digest_of, fields_in, flatten, get_config, resolve, set_field
-from c2prompt_jax.engine.experiment import Data, settings_for
+from c2prompt_jax.engine.experiment import IN_MEMORY, Data, settings_for
 from c2prompt_jax.engine.fingerprints import describe_choice, describe_method
 from c2prompt_jax.engine.machine import plain_failures
 from c2prompt_jax.engine.preparation import check_data_settings
@@ -124,7 +124,7 @@ def plan_cells(grids: list[Grid], workdir: str | os.PathLike[str], data: Data = 
         return path.resolve().name if names[path.resolve().name] == 1 else str(path.resolve())
 
     for config, varied, settings in planned:
-        if settings.data.name != "arrays":
+        if settings.data.name != IN_MEMORY:
             check_data_settings(settings)
         method, values = settings.method.name, flatten(settings.to_dict())
         code = describe_choice(settings.aggregator), describe_method(method)
