@@ -68,6 +68,7 @@ class OriginSettings:
 class EvaluationSettings:
     task_free: bool = True
     references: bool = False
+    test: bool = True
 
 
 @dataclass(frozen=True)

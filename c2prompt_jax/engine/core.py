@@ -152,7 +152,7 @@ class Engine:
 
     @cached_property
     def evaluator(self) -> Evaluator:
-        return Evaluator(self.frozen, self.execution, self.experiment.data)
+        return Evaluator(self.frozen, self.execution, self.experiment.data, self.experiment.settings.evaluation.test)
 
     def _respondents(self, state: RunState) -> list[Respondent]:
         if not state.rounds_done:

@@ -49,8 +49,9 @@ def estimate_costs(engine: Engine, execution: Execution | None = None) -> Costs:
     respondents = respondents_of(experiment.members, state.method, timeline.rounds - 1)
     encoding, prediction = tracer.test_flops(respondents[0].predictor)
     passes = (1 + experiment.settings.evaluation.task_free) if timeline.task_known else len(respondents)
-    tested = [(task.test_images + task.validation_images, task.first_phase) for task in timeline.tasks]
-    for images, start in [*tested, (len(experiment.data.plan.held_out), 0)]:
+    tests = experiment.settings.evaluation.test
+    tested = [(tests * task.test_images + task.validation_images, task.first_phase) for task in timeline.tasks]
+    for images, start in [*tested, (tests * len(experiment.data.plan.held_out), 0)]:
         costs.flops["testing"] += images * (
             encoding + (timeline.phases - max(start, first_phase)) * passes * prediction
         )

@@ -64,18 +64,21 @@ def show_round(entry: dict[str, Any], rounds: int, seconds_left: float | None) -
 
 
 def show_phase(phase: int, scores: dict[str, Score]) -> None:
-    started = [accuracy for accuracy in scores["test"]["accuracy"] if accuracy is not None]
+    split = "validation" if scores["test"]["pooled_accuracy"] is None else "test"
+    started = [accuracy for accuracy in scores[split]["accuracy"] if accuracy is not None]
     by_task = some((f"{accuracy:.1f}" for accuracy in started), _TASKS_SHOWN)
     held_out = f", held out {scores['held_out']['accuracy']:.2f}" if "held_out" in scores else ""
-    say(f"Phase {phase}: accuracy {np.mean(started):.2f} (by task: {by_task}){held_out}")
+    title = "accuracy" if split == "test" else "validation accuracy"
+    say(f"Phase {phase}: {title} {np.mean(started):.2f} (by task: {by_task}){held_out}")
 
 
 def show_results(report: dict[str, Any]) -> None:
     task_known = report.get("task_known", True)
-    told = "task given" if task_known else "no task"
+    told, tested = "task given" if task_known else "no task", report["pooled_accuracy"][-1] is not None
     rows = {f"Test, {told} ({convention})": metrics for convention, metrics in report["metrics"].items()}
     others = {"Test, no task": task_known and report["task_free"], f"Validation, {told}": report["validation"]}
     rows |= {title: section["metrics"]["defined"] for title, section in others.items() if section}
+    rows = {title: metrics for title, metrics in rows.items() if tested or not title.startswith("Test")}
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, padding=0)
     for title in (
         _METRICS | ({} if task_known else {"avg": AVERAGE_NAMES[report["config"]["scenario"]["name"]]})
@@ -84,6 +87,13 @@ def show_results(report: dict[str, Any]) -> None:
     for title, metrics in rows.items():
         table.add_row(title, *(_figure(metrics[name]) for name in _METRICS))
     say(table)
+    if tested:
+        _show_test_details(report)
+    up, down = (report["bytes"][way] / 1e6 for way in ("up", "down"))
+    say(f"Sent {up:,.1f} MB up and {down:,.1f} MB down. Took {duration(report['timings']['total'])}.")
+
+
+def _show_test_details(report: dict[str, Any]) -> None:
     balanced, pooled = np.mean(report["balanced_accuracy"][-1]), report["pooled_accuracy"][-1]
     say(f"Test accuracy is {balanced:.2f} balanced over classes, and {pooled:.2f} pooled over images.")
     if report["config"]["scenario"]["name"] == "domains":
@@ -93,8 +103,6 @@ def show_results(report: dict[str, Any]) -> None:
         say(f"On the held-out domain, {held_out['name']}, accuracy is {held_out['accuracy'][-1]:.2f}.")
     if report["references"] is None and report["config"].get("federation", {}).get("mode") not in _BOUNDS:
         say("FT and CT need each task trained alone: add --config.evaluation.references=true.")
-    up, down = (report["bytes"][way] / 1e6 for way in ("up", "down"))
-    say(f"Sent {up:,.1f} MB up and {down:,.1f} MB down. Took {duration(report['timings']['total'])}.")
 
 
 def _figure(value: float | None) -> str:

@@ -13,7 +13,7 @@ from c2prompt_jax.engine.inference import Respondent
 from c2prompt_jax.engine.preparation import PreparedData
 from c2prompt_jax.engine.steps import Frozen
 from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.scenarios.plan import join
+from c2prompt_jax.scenarios.plan import join, no_rows
 
 Score = dict[str, Any]
 
@@ -21,8 +21,9 @@ Score = dict[str, Any]
 class Evaluator:
     """Test images are streamed. Their queries and first-block inputs never change, and are kept while they fit."""
 
-    def __init__(self, frozen: Frozen, execution: Execution, data: PreparedData) -> None:
-        self._frozen, self._execution, self._data = frozen, execution, data
+    def __init__(self, frozen: Frozen, execution: Execution, data: PreparedData, tests: bool = True) -> None:
+        """Unless it `tests`, it looks at no test or held-out image, and their scores are None."""
+        self._frozen, self._execution, self._data, self._tests = frozen, execution, data, tests
         self._queries: dict[bytes, Array] = {}
         self._hidden: dict[bytes, Array] = {}
         shape = frozen.backbone.architecture
@@ -41,7 +42,7 @@ class Evaluator:
         for index, split in enumerate(self.splits):
             within = partial(lambda done, share: report((done + share) / len(self.splits)), index)
             scores |= self.split_scores(respondents, split, task_free, within)
-        if len(unseen := self._data.plan.held_out):
+        if self._tests and len(unseen := self._data.plan.held_out):
             guesses = self.guess([(respondent, None) for respondent in self._placed(respondents)], unseen)
             scores["held_out"] = {
                 "name": self._data.plan.held_out_name,
@@ -70,13 +71,14 @@ class Evaluator:
             report(index / len(tasks))
             asked = [each for each in respondents if each.own_tasks[index] >= 0 or not plan.task_known]
             questions = [(each, index if is_told else None) for is_told in told.values() for each in asked]
-            answers = self.guess(questions, getattr(task, split))
-            rows.append(np.tile(getattr(task, split), len(asked)))
+            images = getattr(task, split) if self._tests or split != "test" else no_rows()
+            answers = self.guess(questions, images)
+            rows.append(np.tile(images, len(asked)))
             for position, name in enumerate(told):
                 guesses[name].append(join(answers[position * len(asked) : (position + 1) * len(asked)]))
             for each, answer in zip(asked, answers, strict=False):
                 if each.client is not None:
-                    by_client.setdefault(str(each.client), {})[str(index)] = self.accuracy(getattr(task, split), answer)
+                    by_client.setdefault(str(each.client), {})[str(index)] = self.accuracy(images, answer)
         scores = {name: self._score(rows, guessed) for name, guessed in guesses.items()}
         return scores | {split: scores[split] | {"by_client": by_client}} if by_client else scores
 

@@ -85,6 +85,8 @@ def settings_for(config: ConfigDict | Mapping[str, Any], aggregator: Aggregator 
         settings = replace(settings, data=replace(settings.data, name=IN_MEMORY, path=None))
     if settings.federation.mode != "federated" and (settings.evaluation.references or settings.runtime.record_uploads):
         raise C2PromptError("evaluation.references and runtime.record_uploads need federation.mode=federated.")
+    if settings.evaluation.references and not settings.evaluation.test:
+        raise C2PromptError("evaluation.references are measured on test images, so they need evaluation.test=true.")
     if not methods.find(settings.method.name).trains:
         _refuse_what_needs_training(settings)
     return settings
@@ -120,6 +122,8 @@ def prepare_experiment(
         prepared = before.followed_by(prepared)
     if (latest := max(settings.runtime.keep_rounds, default=0)) > prepared.plan.rounds:
         raise C2PromptError(f"runtime.keep_rounds includes {latest}, but the run has {prepared.plan.rounds} rounds.")
+    if not settings.evaluation.test and not any(len(task.validation) for task in prepared.plan.tasks):
+        raise C2PromptError("evaluation.test=false leaves nothing to measure. Set data.validation_share, as to 0.2.")
     return Experiment(settings, weights, prepared, lineage)
 
 

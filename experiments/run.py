@@ -1,0 +1,52 @@
+"""Runs sweep files of the study, and keeps each run's results, cut down, in results/. What is there is skipped.
+
+python experiments/run.py experiments/tuning.yaml --data CIFAR_100_FOLDER
+"""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import c2prompt_jax as c2
+from c2prompt_jax.storage import atomically
+from c2prompt_jax.study.sweep_files import read_grids
+from c2prompt_jax.study.sweeps import Cell, plan_cells
+
+RESULTS = Path(__file__).with_name("results")
+
+
+def cut_down(results: dict) -> dict:
+    """Without the large matrices, and with only the name of the data's folder."""
+    config = results["config"]
+    data = config["data"] | {"path": Path(config["data"]["path"]).name}
+    return results | {"config": config | {"data": data, "runtime": {}}, "matrices": {}}
+
+
+def results_of(cell: Cell) -> dict:
+    """A run that two sweeps have in common is made once. A folder's name ends in a digest of its config."""
+    for file in RESULTS.glob(f"*/*-{cell.workdir.name.rpartition('-')[2]}/results.json"):
+        return json.loads(file.read_bytes())
+    return cut_down(c2.run(cell.config, cell.workdir).report)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--workdir", default="runs/experiments")
+    flags = parser.parse_args()
+    for file in flags.files:
+        grids = [replace(grid, fields={**grid.fields, "data.path": flags.data}) for grid in read_grids(file)]
+        for cell in plan_cells(grids, flags.workdir):
+            print(cell.workdir.name, flush=True)
+            results = results_of(cell)
+            with atomically(RESULTS / file.stem / cell.workdir.name / "results.json") as partial:
+                partial.write_text(json.dumps(results, separators=(",", ":")) + "\n")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except c2.C2PromptError as error:
+        raise SystemExit(f"Error: {error}") from None
