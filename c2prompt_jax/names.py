@@ -4,6 +4,7 @@ from pathlib import Path
 
 METHODS = (
     "c2prompt",
+    "c2prompt_plus",
     "c2prompt_released",
     "powder",
     "fed_l2p",

@@ -67,6 +67,7 @@ class C2Prompt(powder.Powder):
     def __init__(self, settings: Any, federation: Federation) -> None:
         super().__init__(settings, federation)
         self.label_token_count = settings.lcdc_length if settings.lcdc and settings.lcdc_probability else 0
+        self.shares_distributions = settings.lcdc
         if settings.cpa:
             self.aggregator = aggregation.class_aware(settings.tau, "unit" if settings.normalise_histograms else "none")
 
@@ -80,8 +81,9 @@ class C2Prompt(powder.Powder):
         )
 
     def start_phase(self, state: State, now: Round, clients: Clients) -> powder.State:  # type: ignore[override]
-        if self.settings.lcdc and now.joining.any():
-            state = self.compensate(self.share_distributions(state, now, clients), now, clients)
+        if self.shares_distributions and now.joining.any():
+            state = self.share_distributions(state, now, clients)
+            state = self.compensate(state, now, clients) if self.settings.lcdc else state
         return super().start_phase(state, now, clients)
 
     def share_distributions(self, state: State, now: Round, clients: Clients) -> State:
@@ -111,7 +113,7 @@ class C2Prompt(powder.Powder):
         uploads, histograms = self.train_slots(state, now, clients, tokens)
         return state, uploads._replace(
             histograms=by_real_class(histograms, self.federation, now),
-            class_statistics=state.class_moments if self.settings.lcdc else None,
+            class_statistics=state.class_moments if self.shares_distributions else None,
         )
 
 

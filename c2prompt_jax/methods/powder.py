@@ -51,6 +51,7 @@ def _sum_coefficients(slots: Slots, backbone: "Backbone", own: None, batch: Batc
 class Powder(Method):
     Settings = Settings
     task_free_defaults: ClassVar = {"method.top_tasks": None, "method.slots": "per_task"}
+    trains_heads = True
 
     def __init__(self, settings: Any, federation: Federation) -> None:
         super().__init__(settings, federation)
@@ -89,8 +90,9 @@ class Powder(Method):
         """Also returns each client's coefficients, summed over its images of each of its classes, [K, E, N, Y]."""
         settings, recipe, now = self.settings, Recipe.of(self.federation.train), self._by_slot(now)
         heads = heads_of(state.heads, self.federation, now.task_ids)
-        params = {"prompts": take(state.pool, now.holding_ids), "head": heads}
-        own = ClientView(self._mixtures(state, now, now.holding_ids), params["prompts"], state.self_relation)
+        params = {"prompts": take(state.pool, now.holding_ids), "head": heads if self.trains_heads else {}}
+        mixtures, fixed_heads = self._mixtures(state, now, now.holding_ids), None if self.trains_heads else heads
+        own = ClientView(mixtures, params["prompts"], state.self_relation, fixed_heads)
         weight = jnp.float32(settings.distillation_weight if now.number else 0)
         objective = SlotObjective(mix_slots(state.relations, state.pool), weight, settings.blocks, settings.temperature)
         trained = clients.minimise("training", objective, params, recipe, own, label_tokens=label_tokens)
@@ -104,7 +106,7 @@ class Powder(Method):
         return replace(
             state,
             pool=average_rows(state.pool, rows, uploads.prompts, uploads.images),
-            heads=store_heads(state.heads, self.federation, now, uploads),
+            heads=store_heads(state.heads, self.federation, now, uploads) if self.trains_heads else state.heads,
             trained_relations=put_rows(state.trained_relations, rows, state.relations[rows], uploads.active),
         )
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from c2prompt_jax import losses
 from c2prompt_jax.arrays import Array, PyTree, einsum, shares, take
-from c2prompt_jax.methods.heads import Classifier, apply_head
+from c2prompt_jax.methods.heads import Classifier, Heads, apply_head
 from c2prompt_jax.methods.interface import STATIC, Batch, Objective, Predictor, pytree
 from c2prompt_jax.prompts import Mixture, Slots, compose, selected_slots
 
@@ -27,6 +27,7 @@ class ClientView(NamedTuple):
     mixture: Mixture
     start: Slots  # Its raw slot, as the round started.
     self_relation: Array  # [Y] the largest entry of each class's row of Q.
+    fixed_head: Heads | None = None  # If it trains none.
 
 
 @pytree
@@ -41,7 +42,8 @@ class SlotObjective(Objective):
     def forward(self, backbone: "Backbone", params: PyTree, own: ClientView, batch: Batch) -> tuple[Array, Array]:
         change = jax.tree.map(jnp.subtract, params["prompts"], own.start)
         prompts, alpha = compose(batch.query, selected_slots(self.mixed_pool, own.mixture, change), own.mixture.weight)
-        return apply_head(params["head"], prompted_features(backbone, self.blocks, batch.hidden, prompts)), alpha
+        features = prompted_features(backbone, self.blocks, batch.hidden, prompts)
+        return apply_head(own.fixed_head or params["head"], features), alpha
 
     def logits(self, backbone: "Backbone", params: PyTree, own: ClientView, batch: Batch) -> Array:
         return self.forward(backbone, params, own, batch)[0]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from c2prompt_jax.engine.display import AVERAGE_NAMES
-from c2prompt_jax.study.keys import VARIANTS, key_of, sources_of, split_fields
+from c2prompt_jax.study.keys import VARIANTS, key_of, sources_of, split_fields, usual_variants
 from c2prompt_jax.study.labels import described, differing_fields, labels_of
 from c2prompt_jax.study.runs import Run
 
@@ -47,8 +47,12 @@ class Benchmark:
 
     @property
     def shown(self) -> list[Row]:
-        """The rows whose test figures are reported."""
-        return [row for row in self.rows if row.chosen and row.runs]
+        """The rows that are reported. Test figures are only of the chosen settings."""
+        return [row for row in self.rows if row.runs and (row.chosen or self.split == "validation")]
+
+    @property
+    def split(self) -> str:
+        return "test" if self.fields["evaluation.test"] else "validation"
 
     @property
     def sample(self) -> Run:
@@ -84,7 +88,8 @@ def benchmarks_of(runs: list[Run]) -> list[Benchmark]:
             **{part: fields[f"{part}.name"] for part in ("data", "scenario", "backbone")},
         )
         name += f"; data.path={fields['data.path']}" if "images" in differing and fields["data.path"] else ""
-        named = ("data.name", "scenario.name", "backbone.image_size")
+        name += ", on validation images" * (each.split == "validation")
+        named = ("data.name", "scenario.name", "backbone.image_size", "evaluation.test")
         each.title = name + described(each.fields, [key for key in differing if key not in named], "; ", short=False)
     return benchmarks
 
@@ -112,7 +117,8 @@ def _benchmark(runs: list[Run]) -> Benchmark:
 def _order(row: Row) -> list[tuple[str, float, str]]:
     """By method, then by variant, then by settings, with numbers as numbers."""
     names = dict.fromkeys(name for name in ("method.name", *VARIANTS, *sorted(row.fields)) if name in row.fields)
-    values = {name: None if row.fields[name] == VARIANTS.get(name) else row.fields[name] for name in names}
+    usual = usual_variants(row.fields)
+    values = {name: None if row.fields[name] == usual.get(name) else row.fields[name] for name in names}
     return [
         (name, value, "") if isinstance(value, int | float) else (name, -np.inf, str(value or ""))
         for name, value in values.items()

@@ -8,8 +8,8 @@ from typing import Any
 
 from c2prompt_jax.study.runs import Run
 
-_OF_THE_BENCHMARK = ("data.", "backbone.", "scenario.", "federation.")
-_OF_NO_CONSEQUENCE = ("seed", "data.path", "backbone.name", "origin.", "evaluation.")
+_OF_THE_BENCHMARK = ("data.", "backbone.", "scenario.", "federation.", "evaluation.test")
+_OF_NO_CONSEQUENCE = ("seed", "data.path", "backbone.name", "origin.", "evaluation.task_free", "evaluation.references")
 # These make another contender, where any other field makes another setting of the same one.
 VARIANTS = {
     "aggregator.rule": None,
@@ -19,6 +19,12 @@ VARIANTS = {
     "forked at round": None,
     "earlier rule": None,
 }
+_OWN_VARIANTS = {"c2prompt_plus": {"method.lcdc": False, "method.cpa": False}}
+
+
+def usual_variants(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that a row's label leaves unsaid."""
+    return VARIANTS | _OWN_VARIANTS.get(fields["method.name"], {})
 
 
 def sources_of(run: Run) -> tuple[str, str]:

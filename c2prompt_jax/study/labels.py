@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from c2prompt_jax.study.keys import VARIANTS
+from c2prompt_jax.study.keys import VARIANTS, usual_variants
 
 
 def labels_of(all_fields: list[dict[str, Any]]) -> list[str]:
@@ -16,7 +16,7 @@ def labels_of(all_fields: list[dict[str, Any]]) -> list[str]:
             for other in all_fields
             if all(other[name] == fields[name] for name in ("method.name", "aggregator.rule"))
         ]
-        variants = [name for name, usual in VARIANTS.items() if fields.get(name, usual) != usual]
+        variants = [name for name, usual in usual_variants(fields).items() if fields.get(name, usual) != usual]
         settings = [name for name in differing_fields(kin) if name not in VARIANTS and not name.endswith("'s source")]
         return str(fields["method.name"]) + described(fields, variants + settings, " ", short=True)
 

@@ -25,9 +25,10 @@ from c2prompt_jax.study.groups import Benchmark, benchmarks_of
 from c2prompt_jax.study.runs import find_runs
 from c2prompt_jax.study.tables import require_row, tables_of, unfinished_table
 
+TABLES = ("accuracy", "differences", "cost", "validation", "unfinished")
 _MOST_IMAGES, _MOST_PORTRAITS = 12, 12
 _MARKER = ".c2prompt-report"
-_WRITTEN = r"report\.html|tables\.(md|tex)|(accuracy|differences|cost|validation|unfinished)(-benchmark\d+)?\.csv"
+_WRITTEN = rf"report\.html|tables\.(md|tex)|({'|'.join(TABLES)})(-benchmark\d+)?\.csv"
 _DRAWN = (
     r"(phases|ablation|losses|traffic|holdings|attention|swept-\w+\.\w+|(matrix|W|R|other\d+)-\d+)"
     r"(-benchmark\d+)?\.(png|pdf)"
@@ -47,11 +48,15 @@ class Report:
     figures: dict[str, Path]
     _sections: list[Section] = field(repr=False)
 
-    def tables(self, format: str = "text") -> str:
-        """As "text", "markdown", "csv" or "latex"."""
+    def tables(self, format: str = "text", only: Sequence[str] = TABLES) -> str:
+        """As "text", "markdown", "csv" or "latex". `only` names tables as their CSV files do."""
         if format not in formats.FORMATS:
             raise unknown("format", format, formats.FORMATS)
-        return formats.FORMATS[format](self._sections)
+        wanted = [only] if isinstance(only, str) else list(only)
+        for name in set(wanted) - set(TABLES):
+            raise unknown("table", name, TABLES)
+        kept = [Section(title, [each for each in tables if each.name in wanted]) for title, tables in self._sections]
+        return formats.FORMATS[format](kept)
 
     def __str__(self) -> str:
         return self.tables()

@@ -26,7 +26,7 @@ class Run:
     folder: Path
     name: str  # Its folder, from the one that holds all runs.
     fields: dict[str, Any]  # Its config by dotted name, without `runtime`. Empty if that cannot be read.
-    results: dict[str, Any]  # Empty unless it has finished.
+    results: dict[str, Any]  # Empty unless it has finished. If it saw no test image, validation scores stand in.
     status: str
 
     @property
@@ -87,7 +87,8 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Any], str]:
         except _DAMAGE:
             problem = problem or f"{name} is damaged"
     if {"metrics", "provenance"} <= stored.get("results.json", {}).keys():
-        return fields, stored["results.json"], "finished"
+        found = stored["results.json"]
+        return fields, found if fields["evaluation.test"] else found | found["validation"], "finished"
     status = "not started"
     if manifest := stored.get("experiment.json"):
         done = max(Workdir(folder).checkpoints.rounds(), default=0)

@@ -112,7 +112,7 @@ def _accuracy(benchmark: Benchmark, convention: str | None) -> Table:
             {"Method": f"{method} (the paper's)"} | {titles[name]: Number(value) for name, value in comparable.items()}
         )
     notes = [
-        f"Percent on test images, {'with' if task_known else 'without'} the task given, "
+        f"Percent on {benchmark.split} images, {'with' if task_known else 'without'} the task given, "
         f"in the {convention} convention. Mean ± standard deviation over seeds.",
         _LEGEND,
         *benchmark.notes,
