@@ -19,7 +19,7 @@ RESULTS = Path(__file__).with_name("results")
 def cut_down(results: dict) -> dict:
     """Without the large matrices, and with only the name of the data's folder."""
     config = results["config"]
-    data = config["data"] | {"path": Path(config["data"]["path"]).name}
+    data = config["data"] | {"path": config["data"]["path"] and Path(config["data"]["path"]).name}
     return results | {"config": config | {"data": data, "runtime": {}}, "matrices": {}}
 
 
@@ -30,12 +30,12 @@ def results_of(cell: Cell) -> dict:
     return cut_down(c2.run(cell.config, cell.workdir).report)
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--data", required=True)
+    parser.add_argument("--data", help="data.path")
     parser.add_argument("--workdir", default="runs/experiments")
-    flags = parser.parse_args()
+    flags = parser.parse_args(arguments)
     for file in flags.files:
         grids = [replace(grid, fields={**grid.fields, "data.path": flags.data}) for grid in read_grids(file)]
         for cell in plan_cells(grids, flags.workdir):

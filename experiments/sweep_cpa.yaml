@@ -7,3 +7,8 @@
 - config: configs/overlapping_validation.py
   seeds: 100-102
   fields: {method.prompt_length: 2, method.lcdc: false, method.normalise_histograms: false}
+# Three clients often draw tasks with no class in common, so here every task shares half its classes with another.
+- config: configs/overlapping_validation.py
+  methods: powder, c2prompt
+  seeds: 100-102
+  fields: {method.prompt_length: 2, method.lcdc: false, scenario.min_overlap: 5}

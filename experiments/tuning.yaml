@@ -18,6 +18,10 @@
   methods: ridge
   seeds: 100
   vary: {method.regulariser: [100, 1000, 10000]}
+- config: configs/incremental_validation.py
+  methods: ridge
+  seeds: 100
+  vary: {method.regulariser: [None, 1000]}
 - config: configs/overlapping_validation.py
   methods: linear
   seeds: 100

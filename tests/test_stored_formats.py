@@ -85,6 +85,11 @@ def test_format_1_is_continued(workdir):
         ("fed_dual", "prompts-K prompts-P prompts-shared heads-bias heads-weight"),
         ("fed_cprompt", "pool-A pool-K pool-P heads-bias heads-weight phase_pool-A phase_pool-K phase_pool-P"),
         ("linear", "bias weight"),
+        (
+            "c2prompt_plus",
+            "pool-A pool-K pool-P heads-bias heads-weight signatures covered relations trained_relations self_relation "
+            "class_moments-mean class_moments-variance class_moments-images compensation scatter",
+        ),
         ("ridge", "statistics-gram statistics-images statistics-sums head-bias head-weight"),
     ],
 )

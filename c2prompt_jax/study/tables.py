@@ -1,6 +1,6 @@
 """A benchmark's tables, as text and numbers that any format can write."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -136,14 +136,20 @@ def _differences(benchmark: Benchmark, baseline: str | None) -> Table:
         differences = [
             mine.results["metrics"]["defined"]["avg"] - its.results["metrics"]["defined"]["avg"] for mine, its in pairs
         ]
-        rows.append({"Method": row.label, "Pairs": Number(len(pairs), decimals=0)})
-        if mean := Number.mean_of(differences):
-            rows[-1]["Difference"] = Number(mean.value)
-        if mean and mean.spread is not None:
-            margin = stats.t.ppf(0.975, len(pairs) - 1) * mean.spread / len(pairs) ** 0.5
-            rows[-1] |= {"95 % from": Number(mean.value - margin), "to": Number(mean.value + margin)}
+        rows.append({"Method": row.label} | paired_difference(differences))
     notes = ["Pairs are runs with the same seed and images. The interval is Student's t, and needs two pairs."]
     return Table("differences", f"{benchmark.average_name} minus that of {base.label}", rows, notes)
+
+
+def paired_difference(differences: Collection[float]) -> dict[str, Entry]:
+    """Their number, their mean and, of two or more, Student's 95 % interval."""
+    entries: dict[str, Entry] = {"Pairs": Number(len(differences), decimals=0)}
+    if mean := Number.mean_of(differences):
+        entries["Difference"] = Number(mean.value)
+    if mean and mean.spread is not None:
+        margin = stats.t.ppf(0.975, len(differences) - 1) * mean.spread / len(differences) ** 0.5
+        entries |= {"95 % from": Number(mean.value - margin), "to": Number(mean.value + margin)}
+    return entries
 
 
 def _cost(benchmark: Benchmark) -> Table:
@@ -160,6 +166,7 @@ def _cost(benchmark: Benchmark) -> Table:
             "Seconds": Number(
                 float(np.mean([_seconds(run.results["timings"]) for run in row.runs.values()])), decimals=0
             ),
+            "Of them, training": mean(row, "timings", "training", 1, 0),
         }
         for row in benchmark.shown
     ]

@@ -1,9 +1,0 @@
-# The two full-size configs on test images, with the settings that tuning.yaml chose.
-- config: cifar100_fcil_small
-  methods: c2prompt_plus, c2prompt, powder, ridge, ncm
-  seeds: 0-2
-  fields: {scenario.beta: 0.05, method.prompt_length: 2, method.regulariser: 1000}
-- config: cifar100_small
-  methods: c2prompt_plus, c2prompt, powder, ridge, ncm
-  seeds: 0-2
-  fields: {evaluation.task_free: false, method.prompt_length: 2, method.regulariser: 1000}
