@@ -8,13 +8,13 @@ from common import configured, report
 
 import c2prompt_jax as c2
 
-COMPARED = [name for name in c2.methods.NAMES if name != "c2prompt_released"]
+NINE = [name for name in c2.methods.NAMES if name not in ("c2prompt_plus", "c2prompt_released")]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config")
     parser.add_argument("--data", help="data.path")
-    parser.add_argument("--methods", nargs="+", default=COMPARED)
+    parser.add_argument("--methods", nargs="+", default=NINE)
     parser.add_argument("--set", nargs="+", default=[], metavar="FIELD=VALUE")
     parser.add_argument("--json", type=Path)
     flags = parser.parse_args()

@@ -1,4 +1,4 @@
-# The overlapping target, on test images, with the settings that tuning.yaml chose.
+# The overlapping target, on test images, with the settings that docs/results.md gives.
 config: cifar100_small
 methods: c2prompt_plus, c2prompt, powder, ridge, ncm
 seeds: 0-2

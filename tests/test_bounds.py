@@ -71,6 +71,15 @@ def test_alone_is_the_mean_of_the_clients_own_models_on_every_task():
     assert np.mean(found) < 70
 
 
+def test_the_central_client_counts_an_image_once_in_the_class_distributions():
+    def final(mode):
+        config = colour_config("c2prompt_plus", "overlapping", federation__mode=mode)
+        state = play(simulate(config, data=colours()), 3).method
+        return state.class_moments, state.scatter
+
+    assert_agree(final("central"), final("federated"), 1e-3)
+
+
 def test_the_central_client_has_every_running_image():
     experiment = simulate(colour_config("linear", "overlapping", federation__mode="central"), data=colours()).experiment
     for phase, pooled in enumerate(experiment.trained_plan.tasks):

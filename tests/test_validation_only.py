@@ -33,11 +33,20 @@ def test_no_test_image_is_looked_at(scenario, monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"data__validation_share": 0}, "nothing to measure"), ({"evaluation__references": True}, "need evaluation.test")],
+    [
+        ({"data__validation_share": 0}, "needs validation images"),
+        ({"evaluation__references": True}, "need evaluation.test"),
+    ],
 )
 def test_what_needs_test_images_is_refused(changes, message):
     with pytest.raises(c2.C2PromptError, match=message):
         c2.run(colour_config("ncm", **BLIND | changes), data=noisy())
+
+
+def test_an_earlier_run_without_validation_images_is_refused(tmp_path):
+    c2.run(colour_config("ncm"), tmp_path, data=noisy())
+    with pytest.raises(c2.C2PromptError, match="those of any earlier run too"):
+        c2.run(colour_config("ncm", origin__workdir=str(tmp_path), **BLIND), data=[noisy(), noisy()])
 
 
 def test_a_report_pairs_every_setting_on_validation_images(tmp_path):

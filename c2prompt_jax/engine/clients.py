@@ -37,12 +37,14 @@ class VmappedClients(Ledger):
         own: PyTree = None,
         who: np.ndarray | None = None,
         combine: Callable[[PyTree, PyTree], PyTree] | None = None,
+        arriving: bool = False,
     ) -> PyTree:
         if not self._taking_part(who).any():
             return self._nobody.sum(purpose, function, own)
         fold, totals = self._devices.put(Fold(steps.as_pytree(function), combine or steps.add)), None
         with self._working(purpose, who, Client(self._class_masks(), own)) as (clients, stocks):
-            schedules = self._schedules(purpose, {client: stock.shapes for client, stock in stocks.items()}, 1)
+            if not (schedules := self._one_pass(purpose, stocks, arriving)):
+                return self._nobody.sum(purpose, function, own)
             for chunk, client, segments in self._chunks(purpose, clients, schedules, self._execution.lanes):
                 so_far = None
                 for segment, feed in segments:
@@ -57,10 +59,9 @@ class VmappedClients(Ledger):
         fold, total = self._devices.put(Fold(steps.as_pytree(function), steps.add)), None
         who = self._now.joining if who is None else who
         with self._working(purpose, who, Client(self._class_masks(), own)) as (clients, stocks):
-            arriving = {client: stock.shapes[: stock.arriving] for client, stock in stocks.items() if stock.arriving}
-            if not arriving:
+            if not (schedules := self._one_pass(purpose, stocks, arriving=True)):
                 return self._nobody.pool(purpose, function, own)
-            for _, client, segments in self._chunks(purpose, clients, self._schedules(purpose, arriving, 1), lanes=1):
+            for _, client, segments in self._chunks(purpose, clients, schedules, lanes=1):
                 for segment, feed in segments:
                     part = self._run(steps.total, self._shelf.tables_for(clients), (fold, segment), (client, feed))
                     part = jax.tree.map(lambda leaf: leaf.sum((0, 1), dtype=float), self._devices.fetch(part))
@@ -132,6 +133,10 @@ class VmappedClients(Ledger):
         self._shelf.restock(self._now.holding_ids, who, clients)
         yield clients, {client: self._shelf.stock[client] for client in np.flatnonzero(who).tolist()}
         self._journal.seconds[purpose] = self._journal.seconds.get(purpose, 0) + time.monotonic() - started
+
+    def _one_pass(self, purpose: str, stocks: dict[int, Stock], arriving: bool) -> dict[int, Schedule]:
+        shapes = {client: stock.shapes[: stock.arriving if arriving else None] for client, stock in stocks.items()}
+        return self._schedules(purpose, {client: own for client, own in shapes.items() if len(own)}, 1)
 
     def _schedules(
         self, purpose: str, shapes: dict[int, np.ndarray], epochs: int, step_count: int | None = None

@@ -161,6 +161,7 @@ class _CountingClients(RehearsedClients):
         own: PyTree = None,
         who: np.ndarray | None = None,
         combine: Callable[[PyTree, PyTree], PyTree] | None = None,
+        arriving: bool = False,
     ) -> PyTree:
         self._count_pass(purpose, function, own, who)
         return super().sum(purpose, function, own, who, combine)

@@ -22,7 +22,7 @@ class Evaluator:
     """Test images are streamed. Their queries and first-block inputs never change, and are kept while they fit."""
 
     def __init__(self, frozen: Frozen, execution: Execution, data: PreparedData, tests: bool = True) -> None:
-        """Unless it `tests`, it looks at no test or held-out image, and their scores are None."""
+        """Unless it `tests`, no test or held-out image is classified, and the test scores are None."""
         self._frozen, self._execution, self._data, self._tests = frozen, execution, data, tests
         self._queries: dict[bytes, Array] = {}
         self._hidden: dict[bytes, Array] = {}

@@ -122,8 +122,11 @@ def prepare_experiment(
         prepared = before.followed_by(prepared)
     if (latest := max(settings.runtime.keep_rounds, default=0)) > prepared.plan.rounds:
         raise C2PromptError(f"runtime.keep_rounds includes {latest}, but the run has {prepared.plan.rounds} rounds.")
-    if not settings.evaluation.test and not any(len(task.validation) for task in prepared.plan.tasks):
-        raise C2PromptError("evaluation.test=false leaves nothing to measure. Set data.validation_share, as to 0.2.")
+    if not settings.evaluation.test and not all(len(task.validation) for task in prepared.plan.tasks):
+        raise C2PromptError(
+            "evaluation.test=false needs validation images in every task, those of any earlier run too. "
+            "Set data.validation_share, for example to 0.2."
+        )
     return Experiment(settings, weights, prepared, lineage)
 
 

@@ -46,8 +46,9 @@ class _Replay:
         own: PyTree = None,
         who: np.ndarray | None = None,
         combine: Callable[[PyTree, PyTree], PyTree] | None = None,
+        arriving: bool = False,
     ) -> PyTree:
-        return self._answer(("sum", purpose, combine), as_pytree(function), own=own, who=who)
+        return self._answer(("sum", purpose, combine, arriving), as_pytree(function), own=own, who=who)
 
     def pool(
         self, purpose: str, function: Callable[..., PyTree], own: PyTree = None, who: np.ndarray | None = None

@@ -26,6 +26,7 @@ class RehearsedClients(Ledger):
         own: PyTree = None,
         who: np.ndarray | None = None,
         combine: Callable[[PyTree, PyTree], PyTree] | None = None,
+        arriving: bool = False,
     ) -> PyTree:
         return self._zeros(lambda backbone, batch: function(backbone, take(own, 0), batch), (self._federation.clients,))
 

@@ -169,7 +169,7 @@ def parameters_of(server: Server) -> dict[str, int]:
     prompts, head = (
         count_values(trained and trained.params[part]) // federation.clients for part in ("prompts", "head")
     )
-    if trained and trained.params["head"] is None:  # A method without prompts gives the rules its head in their place.
+    if not head and server.method.trains_heads:  # A method without prompts gives the rules its head in their place.
         prompts, head = 0, prompts
     label_tokens = federation.task_classes.shape[1] * server.method.label_token_count * federation.width
     return {"prompts": prompts, "head": head, "label_tokens": label_tokens, "total": prompts + head + label_tokens}

@@ -88,7 +88,9 @@ class C2Prompt(powder.Powder):
 
     def share_distributions(self, state: State, now: Round, clients: Clients) -> State:
         """Eqs. 4-5, for the clients that start a task."""
-        local = clients.sum("class statistics", class_moments, who=now.joining, combine=distributions.combine)
+        local = clients.sum(
+            "class statistics", class_moments, who=now.joining, combine=distributions.combine, arriving=True
+        )
         clients.count_traffic(up=size_in_bytes(take(local, 0)), who=now.joining)
         classes = self.federation.task_classes[now.task_ids]
         return replace(state, class_moments=distributions.absorb(state.class_moments, local, classes))

@@ -73,7 +73,7 @@ class C2PromptPlus(c2prompt.C2Prompt):
         rows = jax.tree.map(lambda leaf: jnp.asarray(scale * leaf, jnp.float32), solved)
         heads = take(rows, self.federation.task_classes)
         if self.trains_heads:
-            heads = where_rows(jnp.asarray(self.federation.task_phases == now.phase), heads, state.heads)
+            heads = where_rows(jnp.asarray(now.by_task(self.federation).new), heads, state.heads)
         else:
             clients.count_traffic(down=size_in_bytes(take(heads, 0)))
         return replace(state, heads=heads)

@@ -174,10 +174,12 @@ class Clients(Protocol):
         own: PyTree = None,
         who: np.ndarray | None = None,
         combine: Callable[[PyTree, PyTree], PyTree] | None = None,
+        arriving: bool = False,
     ) -> PyTree:
         """Adds up `function(backbone, own, batch)` over each client's training images, or folds it with `combine`.
 
         `function` is defined at module level, or is a `jax.tree_util.Partial` of one, so that it compiles once.
+        `arriving` leaves out images that an earlier task of the client had too, as the central client's do.
         """
 
     def pool(
@@ -226,6 +228,7 @@ class Method(ABC):
     Settings: ClassVar[type[Any]]  # A frozen dataclass of the config's `method` fields, the first being `name`.
     task_free_defaults: ClassVar[Mapping[str, Any]] = {}  # Config fields, for scenarios that do not give the task.
     trains: ClassVar[bool] = True  # If not, it has no use for `train.*`, and sees each image as its test view.
+    trains_heads: bool = True  # If not, the `head` that it trains is empty.
     first_block: int = 0  # The first block that the method adapts. Those before it run once for all passes.
     label_token_count: int = 0
     aggregator: Aggregator = keep_own()  # A user's takes the place of this.

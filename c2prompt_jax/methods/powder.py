@@ -51,7 +51,6 @@ def _sum_coefficients(slots: Slots, backbone: "Backbone", own: None, batch: Batc
 class Powder(Method):
     Settings = Settings
     task_free_defaults: ClassVar = {"method.top_tasks": None, "method.slots": "per_task"}
-    trains_heads = True
 
     def __init__(self, settings: Any, federation: Federation) -> None:
         super().__init__(settings, federation)

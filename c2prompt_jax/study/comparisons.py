@@ -120,7 +120,7 @@ def swept_plots(benchmarks: list[Benchmark]) -> Iterator[Plot]:
     """One for each field in which some rows differ, and in nothing else."""
     rows = [(benchmark.fields | row.fields, row) for benchmark in benchmarks for row in benchmark.rows]
     for name in dict.fromkeys(name for fields, _ in rows for name in fields if "." in name):
-        if name in VARIANTS or name.endswith(".name"):
+        if name in VARIANTS or name.endswith(".name") or name == "evaluation.test":
             continue
         free = _FOLLOW_FROM_OTHERS[0 if name.startswith("data.") else 1 :]
         series: defaultdict[str, list[tuple[Any, Row]]] = defaultdict(list)
@@ -138,7 +138,8 @@ def _swept(name: str, series: list[list[tuple[Any, Row]]], labels: list[str]) ->
     section = (
         "validation" if all(row.values("avg", section="validation") for points in series for _, row in points) else None
     )
-    figure, axes = one_panel(name, f"Final {section or 'test'} accuracy (%)")
+    tested = all(row.first.fields["evaluation.test"] for points in series for _, row in points)
+    figure, axes = one_panel(name, f"Final {section or ('test' if tested else 'test or validation')} accuracy (%)")
     values = [value for points in series for value, _ in points]
     numeric = all(type(value) in (int, float) for value in values)
     for index, (points, label) in enumerate(zip(series, labels, strict=True)):

@@ -53,8 +53,8 @@ class Report:
         if format not in formats.FORMATS:
             raise unknown("format", format, formats.FORMATS)
         wanted = [only] if isinstance(only, str) else list(only)
-        for name in set(wanted) - set(TABLES):
-            raise unknown("table", name, TABLES)
+        if strange := [name for name in wanted if name not in TABLES]:
+            raise unknown("table", strange[0], TABLES)
         kept = [Section(title, [each for each in tables if each.name in wanted]) for title, tables in self._sections]
         return formats.FORMATS[format](kept)
 
