@@ -87,7 +87,9 @@ def settings_for(config: ConfigDict | Mapping[str, Any], aggregator: Aggregator 
         raise C2PromptError("evaluation.references and runtime.record_uploads need federation.mode=federated.")
     if settings.evaluation.references and not settings.evaluation.test:
         raise C2PromptError("evaluation.references are measured on test images, so they need evaluation.test=true.")
-    if not methods.find(settings.method.name).trains:
+    method = methods.find(settings.method.name)
+    method.refuse_conflicts(settings.method)
+    if not method.trains:
         _refuse_what_needs_training(settings)
     return settings
 

@@ -96,6 +96,9 @@ class FedDual(Method):
         self._experts = federation.task_phases[:, None] == np.arange(federation.phases)
         federation.check_blocks("method.shared_blocks", settings.shared_blocks)
         federation.check_blocks("method.blocks", settings.blocks)
+
+    @classmethod
+    def refuse_conflicts(cls, settings: Any) -> None:
         if both := set(settings.shared_blocks) & set(settings.blocks):
             raise C2PromptError(f"Block {min(both)} is in both method.shared_blocks and method.blocks. Keep it in one.")
 

@@ -107,6 +107,9 @@ class FedL2P(Method):
         super().__init__(settings, federation)
         self.first_block = settings.blocks[0]
         federation.check_blocks("method.blocks", settings.blocks)
+
+    @classmethod
+    def refuse_conflicts(cls, settings: Any) -> None:
         if settings.top_prompts > settings.pool_size:
             raise C2PromptError(f"method.top_prompts must be at most method.pool_size, which is {settings.pool_size}.")
         if settings.placement == "prefix" and settings.prompt_length % 2:

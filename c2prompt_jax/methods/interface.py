@@ -234,7 +234,12 @@ class Method(ABC):
     aggregator: Aggregator = keep_own()  # A user's takes the place of this.
 
     def __init__(self, settings: Any, federation: Federation) -> None:
+        self.refuse_conflicts(settings)
         self.settings, self.federation = settings, federation
+
+    @classmethod  # noqa: B027
+    def refuse_conflicts(cls, settings: Any) -> None:
+        """Raises a `C2PromptError` if fields contradict each other. A sweep asks before its first run."""
 
     @abstractmethod
     def init(self) -> Any:
