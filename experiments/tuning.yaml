@@ -36,4 +36,7 @@
 - config: configs/overlapping_validation.py
   methods: fed_l2p
   seeds: 100
-  vary: {method.prompt_length: 1, train.learning_rate: [0.002, 0.005, 0.01]}
+  vary: {method.prompt_length: 2, train.learning_rate: [0.002, 0.005, 0.01]}
+# A fifth for those that do best at the lowest of their four rates.
+- {config: configs/overlapping_validation.py, methods: "linear, fed_dual, fed_coda, fed_cprompt", seeds: 100, vary: {train.learning_rate: 0.001}}
+- {config: configs/overlapping_validation.py, methods: fed_l2p, seeds: 100, vary: {method.prompt_length: 2, train.learning_rate: 0.001}}
