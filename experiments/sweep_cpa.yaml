@@ -7,3 +7,8 @@
 - config: configs/overlapping_validation.py
   seeds: 100-102
   fields: {method.prompt_length: 2, method.lcdc: false, method.normalise_histograms: false}
+# Where CPA has the most to gain: every task shares at least half of its classes with its parent.
+- config: configs/overlapping_validation.py
+  methods: powder, c2prompt
+  seeds: 100-102
+  fields: {method.prompt_length: 2, method.lcdc: false, scenario.min_overlap: 5}
