@@ -6,3 +6,4 @@
 - {config: configs/overlapping_validation.py, methods: c2prompt_plus, seeds: 100-102, fields: {method.lcdc: true}}
 - {config: configs/overlapping_validation.py, methods: c2prompt_plus, seeds: 100-102, fields: {method.cpa: true}}
 - {config: configs/incremental_validation.py, methods: c2prompt_plus, seeds: 100-102, vary: {method.shrinkage: [0.7, 1]}}
+- {config: configs/incremental_validation.py, methods: c2prompt_plus, seeds: 100-102, fields: {method.cpa: true}}
