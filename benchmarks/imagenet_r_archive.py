@@ -13,7 +13,7 @@ import numpy as np
 import yaml
 from PIL import Image
 
-from c2prompt_jax.data.imagenet_r import LISTS
+from c2prompt_jax.data.benchmarks.imagenet_r import LISTS
 
 
 def picture(random: np.random.Generator, label: int) -> bytes:

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from common import configured, generated, report
 
+from c2prompt_jax.backends.vmap.planner import choose_execution
 from c2prompt_jax.config import resolve
-from c2prompt_jax.engine.core import Engine
-from c2prompt_jax.engine.costs import estimate_costs
-from c2prompt_jax.engine.dry_run import peak_bytes
-from c2prompt_jax.engine.execution import choose_execution
-from c2prompt_jax.engine.experiment import prepare_experiment
+from c2prompt_jax.runner.costs import estimate_costs
+from c2prompt_jax.runner.dry_run import peak_bytes
+from c2prompt_jax.runner.engine import Engine
+from c2prompt_jax.runner.experiment import prepare_experiment
 
 # Classes, training images that a task takes of each, and the stored side of an image.
 SIZES = {"imagenet_r": (200, 24, 448), "domainnet": (345, 24, 448), "cifar100": (100, 100, 32)}

@@ -7,10 +7,10 @@ from pathlib import Path
 from common import configured, generated, report
 
 import c2prompt_jax as c2
-from c2prompt_jax.engine.core import Engine
-from c2prompt_jax.engine.journal import Journal
-from c2prompt_jax.engine.rehearsal import RehearsedClients
-from c2prompt_jax.engine.results import parameters_of
+from c2prompt_jax.backends.journal import Journal
+from c2prompt_jax.backends.shapes import RehearsedClients
+from c2prompt_jax.runner.engine import Engine
+from c2prompt_jax.runner.results import parameters_of
 
 
 def count(method: str) -> dict[str, int]:

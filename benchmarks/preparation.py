@@ -12,7 +12,7 @@ from common import configured, report
 from PIL import Image
 
 from c2prompt_jax.config import resolve
-from c2prompt_jax.engine.experiment import prepare_data
+from c2prompt_jax.runner.experiment import prepare_data
 
 
 def measure(count: int) -> dict[str, float]:

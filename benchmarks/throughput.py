@@ -20,11 +20,11 @@ import numpy as np
 from common import configured, report
 
 import c2prompt_jax as c2
-from c2prompt_jax.engine import core
-from c2prompt_jax.engine.clients import VmappedClients
-from c2prompt_jax.engine.costs import estimate_costs
-from c2prompt_jax.engine.journal import Journal
-from c2prompt_jax.engine.steps import Client
+from c2prompt_jax.backends.journal import Journal
+from c2prompt_jax.backends.vmap.backend import VmappedClients
+from c2prompt_jax.backends.vmap.steps import Client
+from c2prompt_jax.runner import engine
+from c2prompt_jax.runner.costs import estimate_costs
 
 ROUNDS, EPOCHS = 3, 10  # The shortest task of the paper's ImageNet-R protocol.
 
@@ -50,7 +50,7 @@ class Engine:
             "runtime.unroll": True,  # As a run of the paper's size chooses.
         }
         data = c2.Arrays(images, labels, 255 - images[:classes], labels[:classes])
-        self.simulation = core.Engine.of(configured("imagenet_r", method, fields), data=data)
+        self.simulation = engine.Engine.of(configured("imagenet_r", method, fields), data=data)
         self.method, self.now = self.simulation.server.method, self.simulation.timeline.round(1)
         self.image_steps = len(images) * epochs
 
@@ -60,7 +60,10 @@ class Engine:
     def clients(self, journal: Journal, **train: Any) -> VmappedClients:
         federation = self.simulation.federation
         return VmappedClients(
-            self.simulation.shelf, replace(federation, train=replace(federation.train, **train)), self.now, journal
+            self.simulation.device_cache,
+            replace(federation, train=replace(federation.train, **train)),
+            self.now,
+            journal,
         )
 
     def round(self, state: Any) -> None:
@@ -73,8 +76,8 @@ class Engine:
         return [entry["loss"][:2] for entry in sorted(journal.losses, key=lambda entry: entry["client"])]
 
     def refill(self) -> None:
-        self.simulation.shelf.clear()
-        self.simulation.shelf.restock(
+        self.simulation.device_cache.clear()
+        self.simulation.device_cache.restock(
             self.now.holding_ids, self.now.active, Client(self.simulation.federation.class_mask)
         )
 

@@ -10,20 +10,20 @@ from c2prompt_jax.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from c2prompt_jax import aggregation, distributions, losses, methods, metrics, partition, testing
+    from c2prompt_jax.base.errors import C2PromptError
     from c2prompt_jax.config import base_config, get_config
     from c2prompt_jax.data.own.arrays import Arrays
-    from c2prompt_jax.engine.core import RoundLog
-    from c2prompt_jax.engine.machine_check import check
-    from c2prompt_jax.engine.model import Model
-    from c2prompt_jax.engine.recording import Recording, Replay
-    from c2prompt_jax.engine.results import Result
-    from c2prompt_jax.engine.rounds import RunState
-    from c2prompt_jax.engine.run import fork, run
-    from c2prompt_jax.engine.simulation import Simulation
-    from c2prompt_jax.engine.stored_model import export, load
-    from c2prompt_jax.errors import C2PromptError
+    from c2prompt_jax.federation.server import RunState
+    from c2prompt_jax.inference.model import Model
+    from c2prompt_jax.runner.engine import RoundLog
+    from c2prompt_jax.runner.recording import Recording, Replay
+    from c2prompt_jax.runner.results import Result
+    from c2prompt_jax.runner.run import fork, run
+    from c2prompt_jax.runner.simulation import Simulation
+    from c2prompt_jax.runner.stored_model import export, load
     from c2prompt_jax.study.reports import Report, report
     from c2prompt_jax.study.sweeps import Cell, sweep
+    from c2prompt_jax.testing.machine_check import check
 
 __all__ = [
     "Arrays",
@@ -57,25 +57,25 @@ __all__ = [
 
 _HOMES = {
     "Arrays": "data.own.arrays",
-    "C2PromptError": "errors",
-    "Model": "engine.model",
-    "Recording": "engine.recording",
-    "Replay": "engine.recording",
-    "Result": "engine.results",
-    "RoundLog": "engine.core",
-    "RunState": "engine.rounds",
-    "Simulation": "engine.simulation",
-    "fork": "engine.run",
+    "C2PromptError": "base.errors",
+    "Model": "inference.model",
+    "Recording": "runner.recording",
+    "Replay": "runner.recording",
+    "Result": "runner.results",
+    "RoundLog": "runner.engine",
+    "RunState": "federation.server",
+    "Simulation": "runner.simulation",
+    "fork": "runner.run",
     "base_config": "config",
-    "check": "engine.machine_check",
+    "check": "testing.machine_check",
     "get_config": "config",
-    "export": "engine.stored_model",
-    "load": "engine.stored_model",
+    "export": "runner.stored_model",
+    "load": "runner.stored_model",
     "report": "study.reports",
     "sweep": "study.sweeps",
     "Cell": "study.sweeps",
     "Report": "study.reports",
-    "run": "engine.run",
+    "run": "runner.run",
 }
 
 

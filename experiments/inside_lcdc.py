@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 import c2prompt_jax as c2
-from c2prompt_jax.engine.core import Engine
-from c2prompt_jax.engine.journal import Journal
+from c2prompt_jax.backends.journal import Journal
+from c2prompt_jax.runner.engine import Engine
 
 HERE = Path(__file__).parent
 SEEDS, EPOCHS = (100, 101, 102), (1, 5)

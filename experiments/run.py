@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import c2prompt_jax as c2
-from c2prompt_jax.storage import atomically
+from c2prompt_jax.base.storage import atomically
 from c2prompt_jax.study.sweep_files import read_grids
 from c2prompt_jax.study.sweeps import Cell, plan_cells
 

@@ -29,8 +29,8 @@ def assets():
 def pretrained():
     """Loads a backbone from the Hub, or skips the test if it cannot be had."""
     from c2prompt_jax.backbone.loading import load_weights
-    from c2prompt_jax.errors import C2PromptError
-    from c2prompt_jax.settings import BackboneSettings
+    from c2prompt_jax.base.errors import C2PromptError
+    from c2prompt_jax.base.settings import BackboneSettings
 
     def load(name, image_size, **overrides):
         try:

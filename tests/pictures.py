@@ -13,9 +13,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 from PIL import Image
 
+from c2prompt_jax.base.messages import audience
 from c2prompt_jax.config import resolve
-from c2prompt_jax.engine.preparation import prepare_data
-from c2prompt_jax.messages import audience
+from c2prompt_jax.runner.preparation import prepare_data
 from tests.toys import ROOT, toy_config
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import c2prompt_jax as c2
 from c2prompt_jax.config import set_field
-from c2prompt_jax.engine.core import Engine
+from c2prompt_jax.runner.engine import Engine
 
 ROOT = Path(__file__).parent.parent
 

@@ -8,8 +8,8 @@ from unittest import mock
 import tensorflow_datasets as tfds
 from PIL import Image
 
+from tests.data.test_benchmarks import cifar_binary
 from tests.pictures import encoded, picture, prepared, write_files
-from tests.test_benchmarks import cifar_binary
 
 DOMAINNET_NAMES = [
     f"sketch/{name}/{index}.jpg {label}"
@@ -75,7 +75,7 @@ def main(root):
         mock.patch.object(
             manager, "download", return_value={split: source / f"sketch_{split}.txt" for split in ("train", "test")}
         ),
-        mock.patch("c2prompt_jax.engine.preparation.check_plan"),
+        mock.patch("c2prompt_jax.runner.preparation.check_plan"),
     ):
         for name in ("cifar100", "imagenet_r", "domainnet"):
             prepared(root / "benchmarks", f"tfds:{name}", data__domains="sketch")

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from c2prompt_jax import schema
 from c2prompt_jax.aggregation.averaging import client_shares, mix
 from c2prompt_jax.aggregation.built_in import built_in, stateless
 from c2prompt_jax.aggregation.interface import Diagnostics, Rule, Uploads
-from c2prompt_jax.arrays import Array, PyTree, einsum, flatten_from, shares, unit
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.schema import Count, Positive
+from c2prompt_jax.base import schema
+from c2prompt_jax.base.arrays import Array, PyTree, einsum, flatten_from, shares, unit
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.schema import Count, Positive
 
-Parts = Annotated[tuple[str, ...], schema.Rule(bool, "at least one name")]
+Parts = Annotated[tuple[str, ...], schema.Constraint(bool, "at least one name")]
 
 
 def class_aware_weights(histograms: ArrayLike, tau: float | Array, active: ArrayLike | None = None) -> Array:

@@ -7,8 +7,8 @@ from jax.typing import ArrayLike
 
 from c2prompt_jax.aggregation.built_in import built_in, stateless
 from c2prompt_jax.aggregation.interface import Diagnostics, Rule, Uploads
-from c2prompt_jax.arrays import Array, PyTree, einsum, shares, take, where_rows
-from c2prompt_jax.schema import PartShare, Positive
+from c2prompt_jax.base.arrays import Array, PyTree, einsum, shares, take, where_rows
+from c2prompt_jax.base.schema import PartShare, Positive
 
 
 def mix(weights: ArrayLike, prompts: PyTree) -> PyTree:

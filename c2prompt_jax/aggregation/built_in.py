@@ -7,8 +7,8 @@ from functools import wraps
 from typing import Annotated, Any, Literal, ParamSpec, Union, get_origin, get_type_hints
 
 from c2prompt_jax.aggregation.interface import Aggregator, Diagnostics, Rule, Uploads, no_state
-from c2prompt_jax.arrays import Array, PyTree
-from c2prompt_jax.schema import parse_value
+from c2prompt_jax.base.arrays import Array, PyTree
+from c2prompt_jax.base.schema import parse_value
 
 Arguments = ParamSpec("Arguments")
 

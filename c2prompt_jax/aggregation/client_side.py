@@ -10,8 +10,8 @@ from c2prompt_jax.aggregation.averaging import client_shares, fedavg, for_everyo
 from c2prompt_jax.aggregation.built_in import built_in, stateless
 from c2prompt_jax.aggregation.combinators import chain
 from c2prompt_jax.aggregation.interface import Aggregator, ClientModel, Diagnostics, OnClient, Rule, Uploads, as_rule
-from c2prompt_jax.arrays import Array, PyTree, einsum
-from c2prompt_jax.schema import NonNegative, Positive
+from c2prompt_jax.base.arrays import Array, PyTree, einsum
+from c2prompt_jax.base.schema import NonNegative, Positive
 
 
 @built_in

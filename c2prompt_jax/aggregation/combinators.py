@@ -21,9 +21,9 @@ from c2prompt_jax.aggregation.interface import (
     as_rule,
     initial_state,
 )
-from c2prompt_jax.arrays import Array, PyTree, where_rows
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.schema import Probability
+from c2prompt_jax.base.arrays import Array, PyTree, where_rows
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.schema import Probability
 
 Step = tuple[Uploads, PyTree, Diagnostics]
 

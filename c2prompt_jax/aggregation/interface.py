@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from c2prompt_jax.arrays import Array, PyTree, where_rows
-from c2prompt_jax.distributions import Moments
-from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.base.arrays import Array, PyTree, where_rows
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.equations.distributions import Moments
 
 Diagnostics = dict[str, Array]
 

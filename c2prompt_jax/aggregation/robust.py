@@ -6,14 +6,14 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 
-from c2prompt_jax import schema
 from c2prompt_jax.aggregation.averaging import client_shares, for_everyone, weighted_mean
 from c2prompt_jax.aggregation.built_in import built_in, stateless
 from c2prompt_jax.aggregation.interface import Diagnostics, Rule, Uploads
-from c2prompt_jax.arrays import Array, PyTree, flatten_from, shares, where_rows
-from c2prompt_jax.schema import Count, Index
+from c2prompt_jax.base import schema
+from c2prompt_jax.base.arrays import Array, PyTree, flatten_from, shares, where_rows
+from c2prompt_jax.base.schema import Count, Index
 
-_BelowHalf = Annotated[float, schema.Rule(lambda share: 0 <= share < 0.5, "from 0 to below 0.5")]
+_BelowHalf = Annotated[float, schema.Constraint(lambda share: 0 <= share < 0.5, "from 0 to below 0.5")]
 
 
 @built_in

@@ -5,13 +5,13 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 
-from c2prompt_jax import schema
 from c2prompt_jax.aggregation.built_in import built_in, stateless
 from c2prompt_jax.aggregation.interface import Diagnostics, Rule, Uploads
-from c2prompt_jax.arrays import Array, PyTree, flatten_from, length
-from c2prompt_jax.schema import NonNegative, Positive
+from c2prompt_jax.base import schema
+from c2prompt_jax.base.arrays import Array, PyTree, flatten_from, length
+from c2prompt_jax.base.schema import NonNegative, Positive
 
-_Bits = Annotated[int, schema.Rule(lambda bits: 1 <= bits <= 16, "from 1 to 16")]
+_Bits = Annotated[int, schema.Constraint(lambda bits: 1 <= bits <= 16, "from 1 to 16")]
 
 
 @built_in

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 
-from c2prompt_jax.arrays import Array, einsum
 from c2prompt_jax.backbone.layers import LayerNorm
 from c2prompt_jax.backbone.vit import Backbone
+from c2prompt_jax.base.arrays import Array, einsum
 
 
 @dataclass

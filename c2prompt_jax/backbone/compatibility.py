@@ -2,8 +2,8 @@
 
 from importlib import metadata
 
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.text import natural_key
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.text import natural_key
 
 # JAX 0.11 removed jax.core.get_opaque_trace_state, which Flax called until 0.12.7.
 _JAX, _FLAX = "0.11", "0.12.7"

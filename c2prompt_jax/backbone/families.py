@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from c2prompt_jax.backbone.vit import Architecture
-from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.base.errors import C2PromptError
 
 _HALF = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))

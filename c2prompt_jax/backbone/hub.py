@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.base.errors import C2PromptError
 
 CHOICES = "Give a Hub name, a folder with config.json and model.safetensors, random:tiny or random:vit_b16."
 

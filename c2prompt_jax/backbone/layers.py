@@ -9,7 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from c2prompt_jax.arrays import Array
+from c2prompt_jax.base.arrays import Array
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import jax
 import numpy as np
 
-from c2prompt_jax.arrays import PyTree
 from c2prompt_jax.backbone.positions import resize_positions
 from c2prompt_jax.backbone.vit import Architecture, Backbone
-from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.base.arrays import PyTree
+from c2prompt_jax.base.errors import C2PromptError
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from safetensors.numpy import load_file
 from c2prompt_jax.backbone import families, hub, random
 from c2prompt_jax.backbone.layouts import LAYOUTS, convert
 from c2prompt_jax.backbone.vit import Architecture, Backbone
-from c2prompt_jax.errors import C2PromptError, unknown
-from c2prompt_jax.messages import note
-from c2prompt_jax.settings import BackboneSettings
+from c2prompt_jax.base.errors import C2PromptError, unknown
+from c2prompt_jax.base.messages import note
+from c2prompt_jax.base.settings import BackboneSettings
 
 _CONFIG, _PREPROCESSOR = "config.json", "preprocessor_config.json"
 _WEIGHTS, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from c2prompt_jax.arrays import PyTree
 from c2prompt_jax.backbone.vit import Architecture, Backbone
-from c2prompt_jax.seeds import random_for
+from c2prompt_jax.base.arrays import PyTree
+from c2prompt_jax.base.seeds import random_for
 
 _SHAPES: dict[str, dict[str, Any]] = {
     "random:tiny": {"width": 32, "depth": 8, "heads": 2, "mlp_width": 64},

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from c2prompt_jax.arrays import Array, PyTree, take
 from c2prompt_jax.backbone.layers import AttentionPooling, Block, Embedding, LayerNorm
+from c2prompt_jax.base.arrays import Array, PyTree, take
 
 
 @dataclass(frozen=True)

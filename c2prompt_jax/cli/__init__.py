@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 
-from c2prompt_jax.errors import C2PromptError, unknown
+from c2prompt_jax.base.errors import C2PromptError, unknown
 
 _COMMANDS = ("check", "data", "sweep", "report", "predict", "export")
 

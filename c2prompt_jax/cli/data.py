@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from c2prompt_jax.catalogue import Split
+from c2prompt_jax.base.messages import audience, say, some
+from c2prompt_jax.base.settings import RuntimeSettings
 from c2prompt_jax.cli.flags import Parser, add_config_flags, parse_with_config, split_overrides
-from c2prompt_jax.messages import audience, say, some
-from c2prompt_jax.settings import RuntimeSettings
+from c2prompt_jax.data.catalogue import Split
 
 if TYPE_CHECKING:
-    from c2prompt_jax.engine.core import Engine
-    from c2prompt_jax.engine.preparation import PreparedData
+    from c2prompt_jax.runner.engine import Engine
+    from c2prompt_jax.runner.preparation import PreparedData
 
 
 def main(arguments: list[str]) -> None:
@@ -33,11 +33,11 @@ def main(arguments: list[str]) -> None:
     if not flags.config and (flags.features or dict(overrides).keys() - {"runtime.cache_dir"}):
         parser.error("Give --config. Without it, only --config.runtime.cache_dir applies")
 
-    from c2prompt_jax.engine.cache_contents import show_cache
-    from c2prompt_jax.engine.core import Engine
-    from c2prompt_jax.engine.machine import plain_failures
-    from c2prompt_jax.engine.preparation import check_data_settings, prepare_data
-    from c2prompt_jax.storage import cache_folder
+    from c2prompt_jax.base.machine import plain_failures
+    from c2prompt_jax.base.storage import cache_folder
+    from c2prompt_jax.cli.cache_contents import show_cache
+    from c2prompt_jax.runner.engine import Engine
+    from c2prompt_jax.runner.preparation import check_data_settings, prepare_data
 
     chosen = parse_with_config(parser, arguments)[1] if flags.config else None
     runtime = chosen.settings.runtime if chosen else RuntimeSettings(cache_dir=dict(overrides).get("runtime.cache_dir"))
@@ -55,7 +55,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _summarise(data: "PreparedData") -> None:
-    from c2prompt_jax.engine.display import show_tasks
+    from c2prompt_jax.runner.display import show_tasks
 
     catalogue = data.catalogue
     names = catalogue.class_names

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.names import METHODS, shipped_names
-from c2prompt_jax.settings import Settings
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.names import METHODS, shipped_names
+from c2prompt_jax.base.settings import Settings
 
 
 class Parser(argparse.ArgumentParser):

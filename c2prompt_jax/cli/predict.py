@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 import c2prompt_jax as c2
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.text import printable, spreadsheet_text
 from c2prompt_jax.cli.flags import Parser, add_model_flags, refuse_several_runs, run_code_of
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.text import printable, spreadsheet_text
 
 _PAGE = 16  # Images held at once.
 

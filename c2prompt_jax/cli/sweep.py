@@ -8,8 +8,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.cli.flags import Parser, add_config_flags, split_method, split_overrides
-from c2prompt_jax.errors import C2PromptError
 
 
 def main(arguments: list[str]) -> None:

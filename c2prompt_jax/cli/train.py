@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> None:
     )
     flags, chosen = parse_with_config(parser, arguments)
     if flags.dry_run:
-        from c2prompt_jax.engine.dry_run import dry_run  # The engine takes seconds to import, and --help should not.
+        from c2prompt_jax.runner.dry_run import dry_run  # The engine takes seconds to import, and --help should not.
 
         dry_run(chosen.config)
     else:

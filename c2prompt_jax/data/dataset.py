@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from c2prompt_jax.catalogue import Catalogue
-from c2prompt_jax.text import find_name
+from c2prompt_jax.base.text import find_name
+from c2prompt_jax.data.catalogue import Catalogue
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from importlib.util import find_spec
 import numpy as np
 from PIL import Image, ImageOps
 
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.settings import DataSettings
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.settings import DataSettings
 
 MAX_PIXELS = 250_000_000  # Above a 200-megapixel camera.
 HEIC_REMEDY = "HEIC images need an extra: pip install pillow-heif, or '.[heic]' in the c2prompt_jax checkout."

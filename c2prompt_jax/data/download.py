@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.messages import amount, say
+from c2prompt_jax.base.settings import RuntimeSettings
+from c2prompt_jax.base.storage import cache_folder, local_path
 from c2prompt_jax.data.transfer import checksum_of, download
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.messages import amount, say
-from c2prompt_jax.settings import RuntimeSettings
-from c2prompt_jax.storage import cache_folder, local_path
 
 _ASK_ABOVE_BYTES = 5e9
 

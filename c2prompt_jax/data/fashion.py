@@ -4,10 +4,10 @@ from importlib import resources
 
 import numpy as np
 
-from c2prompt_jax.catalogue import Catalogue, Split
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.settings import DataSettings, RuntimeSettings
+from c2prompt_jax.data.catalogue import Catalogue, Split
 from c2prompt_jax.data.dataset import Dataset
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.settings import DataSettings, RuntimeSettings
 
 CLASS_NAMES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 CLASS_COUNT = len(CLASS_NAMES)

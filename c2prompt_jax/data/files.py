@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.storage import atomically, local_path
 from c2prompt_jax.data.dataset import Encoded
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.storage import atomically, local_path
 
 Files = dict[str, Callable[[], bytes]]
 

@@ -6,10 +6,10 @@ from typing import Union
 
 import numpy as np
 
-from c2prompt_jax.catalogue import Catalogue
+from c2prompt_jax.base.text import canonical, tidy
+from c2prompt_jax.data.catalogue import Catalogue
 from c2prompt_jax.data.decoding import Form
 from c2prompt_jax.data.store import ImageStore
-from c2prompt_jax.text import canonical, tidy
 
 Store = Union[ImageStore, "JoinedStore"]
 

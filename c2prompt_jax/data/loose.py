@@ -6,12 +6,12 @@ from pathlib import Path
 
 from PIL import Image
 
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.settings import RuntimeSettings
+from c2prompt_jax.base.storage import cache_folder, local_path
+from c2prompt_jax.base.text import natural_key
 from c2prompt_jax.data.decoding import HEIC_REMEDY, decode, is_heic, is_image, large_images_allowed
 from c2prompt_jax.data.files import Files, is_archive, open_files
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.settings import RuntimeSettings
-from c2prompt_jax.storage import cache_folder, local_path
-from c2prompt_jax.text import natural_key
 
 
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> Files:

@@ -4,8 +4,13 @@ from dataclasses import fields, replace
 
 import numpy as np
 
-from c2prompt_jax.catalogue import Catalogue, Split
-from c2prompt_jax.data import cifar, domainnet, fashion, imagenet_r, tfds
+from c2prompt_jax.base.errors import C2PromptError, unknown
+from c2prompt_jax.base.messages import note, say, some
+from c2prompt_jax.base.settings import DataSettings, RuntimeSettings
+from c2prompt_jax.base.storage import cache_folder
+from c2prompt_jax.data import fashion
+from c2prompt_jax.data.benchmarks import cifar, domainnet, imagenet_r, tfds
+from c2prompt_jax.data.catalogue import Catalogue, Split
 from c2prompt_jax.data.dataset import Dataset, without_classes
 from c2prompt_jax.data.decoding import Form
 from c2prompt_jax.data.files import existing
@@ -14,10 +19,6 @@ from c2prompt_jax.data.own.columns import stated_columns
 from c2prompt_jax.data.own.listing import to_dataset
 from c2prompt_jax.data.splits import report_leaks, set_aside
 from c2prompt_jax.data.store import ImageStore
-from c2prompt_jax.errors import C2PromptError, unknown
-from c2prompt_jax.messages import note, say, some
-from c2prompt_jax.settings import DataSettings, RuntimeSettings
-from c2prompt_jax.storage import cache_folder
 
 _KNOWN = {"cifar100": cifar, "domainnet": domainnet, "fashion_mnist_small": fashion, "imagenet_r": imagenet_r}
 _OWN = {"folder": "FOLDER, an archive or a file of labels", "domain_folders": "FOLDER of <domain>/<class>/<image>"}

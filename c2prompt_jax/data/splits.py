@@ -9,11 +9,11 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from c2prompt_jax.catalogue import Catalogue, Split
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.messages import note, some
-from c2prompt_jax.seeds import random_for
-from c2prompt_jax.text import canonical
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.messages import note, some
+from c2prompt_jax.base.seeds import random_for
+from c2prompt_jax.base.text import canonical
+from c2prompt_jax.data.catalogue import Catalogue, Split
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), Split.TRAIN),

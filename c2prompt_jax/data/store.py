@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.messages import progress
+from c2prompt_jax.base.packs import Packs
 from c2prompt_jax.data.dataset import Encoded, Images
 from c2prompt_jax.data.decoding import Form, PixelRange, decode, large_images_allowed, pixel_digest, to_rgb
 from c2prompt_jax.data.files import READ_ERRORS
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.messages import progress
-from c2prompt_jax.packs import Packs
 
 FOLDER = "images-v2"
 _DETAILS = (("digest", "V32"), ("height", "<u4"), ("width", "<u4"), ("stored_width", "<u4"))

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from c2prompt_jax.errors import C2PromptError, first_line
-from c2prompt_jax.messages import progress, say
-from c2prompt_jax.storage import complete, locked, partial_file, stale_partial_files
+from c2prompt_jax.base.errors import C2PromptError, first_line
+from c2prompt_jax.base.messages import progress, say
+from c2prompt_jax.base.storage import complete, locked, partial_file, stale_partial_files
 
 _ATTEMPTS = 5  # In a row that bring nothing new.
 _WORTH_REPEATING = (408, 425, 429)  # Of the statuses below 500.

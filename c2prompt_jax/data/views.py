@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from c2prompt_jax.arrays import Array, einsum
+from c2prompt_jax.base.arrays import Array, einsum
 
 _ATTEMPTS = 10
 

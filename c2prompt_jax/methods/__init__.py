@@ -3,8 +3,6 @@
 Each of our methods is one module here, whose `build` is its class.
 """
 
-from c2prompt_jax.methods.exchange import store_shared, train_shared, uploads_of
-from c2prompt_jax.methods.heads import Classifier, apply_head, heads_of, initial_heads, store_heads
 from c2prompt_jax.methods.interface import (
     STATIC,
     Batch,
@@ -19,6 +17,8 @@ from c2prompt_jax.methods.interface import (
     Trained,
     pytree,
 )
+from c2prompt_jax.methods.parts.heads import Classifier, apply_head, heads_of, initial_heads, store_heads
+from c2prompt_jax.methods.parts.uploads import store_shared, train_shared, uploads_of
 from c2prompt_jax.methods.registry import NAMES, find, register
 
 __all__ = [

@@ -14,9 +14,9 @@ import numpy as np
 
 from c2prompt_jax.aggregation import Uploads, keep_own
 from c2prompt_jax.aggregation.interface import Aggregator
-from c2prompt_jax.arrays import Array, PyTree, shares
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.settings import TrainSettings
+from c2prompt_jax.base.arrays import Array, PyTree, shares
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.settings import TrainSettings
 
 if TYPE_CHECKING:
     from c2prompt_jax.backbone.vit import Backbone

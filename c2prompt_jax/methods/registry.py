@@ -6,9 +6,9 @@ import re
 from importlib import import_module
 from typing import TypeVar
 
-from c2prompt_jax.errors import C2PromptError, unknown
+from c2prompt_jax.base.errors import C2PromptError, unknown
+from c2prompt_jax.base.names import METHOD_FOLDERS, METHODS
 from c2prompt_jax.methods.interface import Method
-from c2prompt_jax.names import METHODS
 
 NAMES = METHODS
 
@@ -19,7 +19,7 @@ _USERS: dict[str, type[Method]] = {}
 def find(name: str) -> type[Method]:
     """The class of one of our methods, or of a registered one."""
     if name in NAMES:
-        method: type[Method] = import_module(f"{__package__}.{name}").build
+        method: type[Method] = import_module(f"{__package__}.{METHOD_FOLDERS[name]}.{name}").build
         return method
     if name not in list(_USERS):
         raise C2PromptError(

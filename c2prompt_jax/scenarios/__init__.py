@@ -7,7 +7,7 @@ task, `check(settings, class_count)`, which needs no data, and `plan(settings, c
 from importlib import import_module
 from types import ModuleType
 
-from c2prompt_jax.errors import unknown
+from c2prompt_jax.base.errors import unknown
 
 NAMES = ("overlapping", "class_incremental", "domains")
 

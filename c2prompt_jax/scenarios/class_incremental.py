@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from c2prompt_jax import partition
-from c2prompt_jax.catalogue import Catalogue, Split
-from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.schema import ClientCount, Count, Index, PhaseCount, Positive, RoundCount
+from c2prompt_jax.base.seeds import random_for
+from c2prompt_jax.data.catalogue import Catalogue, Split
+from c2prompt_jax.equations import partition
 from c2prompt_jax.scenarios.plan import Plan, Task, by_client, capped, check_size
-from c2prompt_jax.schema import ClientCount, Count, Index, PhaseCount, Positive, RoundCount
-from c2prompt_jax.seeds import random_for
 
 TASK_KNOWN = False
 _USUAL_PHASES = 10

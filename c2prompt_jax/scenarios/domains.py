@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from c2prompt_jax import partition
-from c2prompt_jax.catalogue import Catalogue, Split
-from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.schema import ClientCount, Count, Positive, RoundCount
+from c2prompt_jax.base.seeds import random_for
+from c2prompt_jax.base.text import find_name, natural_key
+from c2prompt_jax.data.catalogue import Catalogue, Split
+from c2prompt_jax.equations import partition
 from c2prompt_jax.scenarios.plan import Plan, Task, by_client, capped, check_size, last_phases, no_rows
-from c2prompt_jax.schema import ClientCount, Count, Positive, RoundCount
-from c2prompt_jax.seeds import random_for
-from c2prompt_jax.text import find_name, natural_key
 
 TASK_KNOWN = False
 

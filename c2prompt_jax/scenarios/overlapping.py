@@ -10,12 +10,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from c2prompt_jax.catalogue import Catalogue, Split
-from c2prompt_jax.errors import C2PromptError
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.schema import ClientCount, Count, Index, PhaseCount, RoundCount, Share
+from c2prompt_jax.base.seeds import random_for
+from c2prompt_jax.data.catalogue import Catalogue, Split
 from c2prompt_jax.scenarios import sites
 from c2prompt_jax.scenarios.plan import Plan, Task, check_size, join, last_phases
-from c2prompt_jax.schema import ClientCount, Count, Index, PhaseCount, RoundCount, Share
-from c2prompt_jax.seeds import random_for
 
 TASK_KNOWN = True
 _COVERAGE = 0.9  # The share of the classes that tasks of an automatic size take in.

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from c2prompt_jax.catalogue import Catalogue
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.messages import note, some
-from c2prompt_jax.schema import MOST_CLIENT_PHASES, MOST_CLIENTS, MOST_PHASES
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.messages import note, some
+from c2prompt_jax.base.schema import MOST_CLIENT_PHASES, MOST_CLIENTS, MOST_PHASES
+from c2prompt_jax.data.catalogue import Catalogue
 
 
 def no_rows() -> np.ndarray:

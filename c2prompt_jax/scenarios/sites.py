@@ -4,11 +4,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from c2prompt_jax.catalogue import Catalogue, Split
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.messages import note, some
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.messages import note, some
+from c2prompt_jax.base.text import natural_key
+from c2prompt_jax.data.catalogue import Catalogue, Split
 from c2prompt_jax.scenarios.plan import Plan, Task, check_size, last_phases
-from c2prompt_jax.text import natural_key
 
 
 def plan(catalogue: Catalogue, rounds_per_phase: int) -> Plan:

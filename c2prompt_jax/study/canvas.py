@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from c2prompt_jax.text import printable
+from c2prompt_jax.base.text import printable
 
 WIDTH = 4.8  # Inches.
 STYLE: Any = {

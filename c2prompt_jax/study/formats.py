@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
+from c2prompt_jax.base.text import printable, spreadsheet_text
 from c2prompt_jax.study.tables import Number, Table
-from c2prompt_jax.text import printable, spreadsheet_text
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from c2prompt_jax.engine.display import AVERAGE_NAMES
+from c2prompt_jax.runner.display import AVERAGE_NAMES
 from c2prompt_jax.study.keys import VARIANTS, key_of, sources_of, split_fields, usual_variants
 from c2prompt_jax.study.labels import described, differing_fields, labels_of
 from c2prompt_jax.study.runs import Run

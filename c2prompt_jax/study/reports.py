@@ -13,13 +13,13 @@ from pathlib import Path
 import jinja2
 import matplotlib
 
+from c2prompt_jax.base.errors import C2PromptError, unknown
+from c2prompt_jax.base.machine import plain_failures
+from c2prompt_jax.base.storage import local_path
 from c2prompt_jax.data.loose import find_images, read_image
-from c2prompt_jax.engine.machine import plain_failures
-from c2prompt_jax.engine.stored_model import PathLike, load
-from c2prompt_jax.errors import C2PromptError, unknown
-from c2prompt_jax.metrics import CONVENTIONS
-from c2prompt_jax.storage import local_path
-from c2prompt_jax.study import canvas, comparisons, formats, portraits
+from c2prompt_jax.equations.metrics import CONVENTIONS
+from c2prompt_jax.runner.stored_model import PathLike, load
+from c2prompt_jax.study import canvas, comparisons, formats, run_figures
 from c2prompt_jax.study.canvas import Plot
 from c2prompt_jax.study.formats import Section
 from c2prompt_jax.study.groups import Benchmark, benchmarks_of
@@ -116,9 +116,9 @@ def report(
 
 def _plots(benchmark: Benchmark) -> Iterator[Plot]:
     yield from comparisons.comparison_plots(benchmark)
-    yield portraits.holdings_plot(benchmark.sample)
+    yield run_figures.holdings_plot(benchmark.sample)
     for number, row in enumerate(benchmark.shown[:_MOST_PORTRAITS], 1):
-        yield from portraits.run_plots(row.first, row.label, number)
+        yield from run_figures.run_plots(row.first, row.label, number)
 
 
 def _attention(
@@ -144,7 +144,7 @@ def _attention(
             row.first.folder, backbone=backbone, client=0 if row.fields["federation.mode"] == "alone" else None
         )
         maps[row.label + " " * (row.label in maps)] = model.views(pictures), model.attention(pictures)
-    yield portraits.attention_plot([Path(name).name for name in found], maps)
+    yield run_figures.attention_plot([Path(name).name for name in found], maps)
 
 
 def _clear(folder: Path) -> None:

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.names import METHODS
+from c2prompt_jax.base.storage import local_path
+from c2prompt_jax.base.text import readable
 from c2prompt_jax.config import experiment_fields, resolve_stored
-from c2prompt_jax.engine import identity, required_keys, results
-from c2prompt_jax.engine.checkpoints import require_known_format
-from c2prompt_jax.engine.timeline import Timeline
-from c2prompt_jax.engine.workdir import Workdir
-from c2prompt_jax.errors import C2PromptError
 from c2prompt_jax.methods.interface import TRAINING
-from c2prompt_jax.names import METHODS
-from c2prompt_jax.storage import local_path
+from c2prompt_jax.runner import results
+from c2prompt_jax.scenarios.timeline import Timeline
+from c2prompt_jax.store import identity, required_keys
+from c2prompt_jax.store.checkpoints import require_known_format
+from c2prompt_jax.store.workdir import Workdir
 from c2prompt_jax.study import sweeps
-from c2prompt_jax.text import readable
 
 _FORMATS = {"results.json": results.FORMAT, "experiment.json": identity.FORMAT, sweeps.CELL_FILE: sweeps.FORMAT}
 _REQUIRED = {"results.json": required_keys.RESULTS, "experiment.json": required_keys.MANIFEST}

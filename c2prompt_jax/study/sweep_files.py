@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
+from c2prompt_jax.base.errors import C2PromptError, unknown
 from c2prompt_jax.config import flatten
-from c2prompt_jax.errors import C2PromptError, unknown
 from c2prompt_jax.study.sweeps import Grid
 
 _KEYS = ("config", "methods", "seeds", "vary", "fields")

@@ -14,19 +14,19 @@ from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
+from c2prompt_jax.base.errors import C2PromptError, first_line
+from c2prompt_jax.base.machine import plain_failures
+from c2prompt_jax.base.messages import audience, say
+from c2prompt_jax.base.reuse import reusing
+from c2prompt_jax.base.storage import atomically
 from c2prompt_jax.config import digest_of, fields_in, flatten, get_config, resolve, set_field
-from c2prompt_jax.engine.experiment import IN_MEMORY, Data, settings_for
-from c2prompt_jax.engine.fingerprints import describe_choice, describe_method
-from c2prompt_jax.engine.machine import plain_failures
-from c2prompt_jax.engine.preparation import check_data_settings
-from c2prompt_jax.engine.results import Result
-from c2prompt_jax.engine.run import run
-from c2prompt_jax.engine.workdir import InUseError, Workdir
-from c2prompt_jax.errors import C2PromptError, first_line
-from c2prompt_jax.messages import audience, say
+from c2prompt_jax.config.fingerprints import describe_choice, describe_method
 from c2prompt_jax.methods import find
-from c2prompt_jax.reuse import reusing
-from c2prompt_jax.storage import atomically
+from c2prompt_jax.runner.experiment import IN_MEMORY, Data, settings_for
+from c2prompt_jax.runner.preparation import check_data_settings
+from c2prompt_jax.runner.results import Result
+from c2prompt_jax.runner.run import run
+from c2prompt_jax.store.workdir import InUseError, Workdir
 
 FORMAT = 1
 CELL_FILE = "cell.json"

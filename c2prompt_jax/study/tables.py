@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from c2prompt_jax.errors import unknown
+from c2prompt_jax.base.errors import unknown
 from c2prompt_jax.study.groups import Benchmark, Row
 from c2prompt_jax.study.paper import paper_rows
 from c2prompt_jax.study.runs import Run

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from c2prompt_jax.catalogue import Split
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.data.catalogue import Split
 from c2prompt_jax.data.own.listing import Listing
-from c2prompt_jax.errors import C2PromptError
 
 
 @dataclass(frozen=True)

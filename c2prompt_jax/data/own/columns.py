@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from c2prompt_jax.catalogue import Split
+from c2prompt_jax.base.errors import C2PromptError, unknown
+from c2prompt_jax.base.messages import some
+from c2prompt_jax.base.settings import DataSettings
+from c2prompt_jax.base.text import canonical
+from c2prompt_jax.data.catalogue import Split
 from c2prompt_jax.data.own.labels import missing, same_value
 from c2prompt_jax.data.own.listing import Listing
 from c2prompt_jax.data.splits import SPLIT_NAMES
-from c2prompt_jax.errors import C2PromptError, unknown
-from c2prompt_jax.messages import some
-from c2prompt_jax.settings import DataSettings
-from c2prompt_jax.text import canonical
 
 ROLES = ("path", "label", "split", "group", "client", "phase", "domain")
 # Without spaces and punctuation, the likeliest first.

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from pathlib import Path
 
-from c2prompt_jax.catalogue import Split
+from c2prompt_jax.base.text import canonical
+from c2prompt_jax.data.catalogue import Split
 from c2prompt_jax.data.files import Files
 from c2prompt_jax.data.own.folders import IMAGE_FOLDERS, Folders, NoClassFoldersError, by_split, folders_of, unwrapped
 from c2prompt_jax.data.own.listing import Listing
-from c2prompt_jax.text import canonical
 
 
 def read(files: Files, path: Path, layout: str) -> Listing:

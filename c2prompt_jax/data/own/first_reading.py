@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from c2prompt_jax.catalogue import Catalogue, Split
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.settings import DataSettings
+from c2prompt_jax.base.text import canonical, enumerate_names, find_name
+from c2prompt_jax.data.catalogue import Catalogue, Split
 from c2prompt_jax.data.dataset import Dataset, Encoded, Images
 from c2prompt_jax.data.files import is_clutter, open_files
 from c2prompt_jax.data.own.listing import Listing
 from c2prompt_jax.data.own.locating import as_written
 from c2prompt_jax.data.splits import SPLIT_NAMES, settle_splits, split_named
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.settings import DataSettings
-from c2prompt_jax.text import canonical, enumerate_names, find_name
 
 _EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
 

@@ -4,14 +4,14 @@ from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
-from c2prompt_jax.catalogue import Split
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.messages import some
+from c2prompt_jax.base.text import canonical
+from c2prompt_jax.data.catalogue import Split
 from c2prompt_jax.data.decoding import is_image
 from c2prompt_jax.data.files import Files
 from c2prompt_jax.data.own.listing import Listing
 from c2prompt_jax.data.splits import split_named
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.messages import some
-from c2prompt_jax.text import canonical
 
 Folders = dict[str, tuple[str, ...]]  # The folders above each image.
 

@@ -7,17 +7,17 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from c2prompt_jax.catalogue import Split
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.messages import some
+from c2prompt_jax.base.settings import DataSettings
+from c2prompt_jax.base.storage import local_path
+from c2prompt_jax.data.catalogue import Split
 from c2prompt_jax.data.files import Files, open_files
 from c2prompt_jax.data.own import lists, table
 from c2prompt_jax.data.own.columns import listing_of, stated_columns
 from c2prompt_jax.data.own.listing import Listing, joined
 from c2prompt_jax.data.own.locating import Surroundings, with_images
 from c2prompt_jax.data.splits import split_named, without_split
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.messages import some
-from c2prompt_jax.settings import DataSettings
-from c2prompt_jax.storage import local_path
 
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
 EXTENSIONS = (*TABLES, ".txt")

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from c2prompt_jax.messages import note, some
-from c2prompt_jax.text import canonical, enumerate_names, readable, tidy
+from c2prompt_jax.base.messages import note, some
+from c2prompt_jax.base.text import canonical, enumerate_names, readable, tidy
 
 MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null", "#div/0!", "#ref!", "#value!", "#name?", "#num!")
 

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from c2prompt_jax.catalogue import Split
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.messages import some
+from c2prompt_jax.base.settings import DataSettings
+from c2prompt_jax.base.text import enumerate_names, find_name
+from c2prompt_jax.data.catalogue import Split
 from c2prompt_jax.data.decoding import HEIC_REMEDY, is_heic, is_image
 from c2prompt_jax.data.files import Files, is_archive, open_files
 from c2prompt_jax.data.own import domain_folders, folders, label_files, npz, parquet, side_files
 from c2prompt_jax.data.own.listing import Listing
 from c2prompt_jax.data.splits import settle_splits
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.messages import some
-from c2prompt_jax.settings import DataSettings
-from c2prompt_jax.text import enumerate_names, find_name
 
 
 def read(path: Path, settings: DataSettings, by_domain: bool, cache: Path) -> Listing:

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from c2prompt_jax.catalogue import Catalogue, Split
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.messages import note, some
+from c2prompt_jax.base.settings import DataSettings
+from c2prompt_jax.base.text import enumerate_names, readable
+from c2prompt_jax.data.catalogue import Catalogue, Split
 from c2prompt_jax.data.dataset import Dataset, Encoded, Images
 from c2prompt_jax.data.own.labels import classes_of, missing, same_value
 from c2prompt_jax.data.splits import settle_splits
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.messages import note, some
-from c2prompt_jax.settings import DataSettings
-from c2prompt_jax.text import enumerate_names, readable
 
 _COLUMNS = ("names", "images", "labels", "splits", "groups", "clients", "phases", "domains")
 

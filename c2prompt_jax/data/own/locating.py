@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from c2prompt_jax.catalogue import Split
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.messages import some
+from c2prompt_jax.data.catalogue import Split
 from c2prompt_jax.data.decoding import is_image
 from c2prompt_jax.data.files import Files
 from c2prompt_jax.data.own.listing import Listing
 from c2prompt_jax.data.splits import split_named
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.messages import some
 
 _SAMPLED = 20
 

@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from c2prompt_jax.catalogue import Split
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.messages import some
+from c2prompt_jax.base.settings import DataSettings
+from c2prompt_jax.data.catalogue import Split
 from c2prompt_jax.data.files import READ_ERRORS
 from c2prompt_jax.data.own.arrays import as_image_list, as_text
 from c2prompt_jax.data.own.columns import stated_columns
 from c2prompt_jax.data.own.listing import Listing, joined
 from c2prompt_jax.data.splits import split_named, without_split
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.messages import some
-from c2prompt_jax.settings import DataSettings
 
 _USUAL = {
     "path": ("images", "image", "imgs", "img", "x", "data"),

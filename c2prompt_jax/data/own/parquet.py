@@ -8,14 +8,14 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from c2prompt_jax.catalogue import Split
+from c2prompt_jax.base.errors import C2PromptError, first_line
+from c2prompt_jax.base.messages import some
+from c2prompt_jax.base.settings import DataSettings
+from c2prompt_jax.data.catalogue import Split
 from c2prompt_jax.data.own.columns import Table, listing_of, stated_columns, unclear
 from c2prompt_jax.data.own.listing import Listing, joined
 from c2prompt_jax.data.own.table import cell_of
 from c2prompt_jax.data.splits import split_named, without_split
-from c2prompt_jax.errors import C2PromptError, first_line
-from c2prompt_jax.messages import some
-from c2prompt_jax.settings import DataSettings
 
 
 def read(folder: Path, names: list[str], settings: DataSettings, by_domain: bool) -> Listing:

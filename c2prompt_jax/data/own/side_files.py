@@ -3,12 +3,12 @@
 import posixpath
 from collections import Counter
 
-from c2prompt_jax.catalogue import Split
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.text import natural_key
+from c2prompt_jax.data.catalogue import Split
 from c2prompt_jax.data.decoding import is_image
 from c2prompt_jax.data.files import Files, reader_of
 from c2prompt_jax.data.own.listing import Listing
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.text import natural_key
 
 
 def read_cub(files: Files) -> Listing | None:

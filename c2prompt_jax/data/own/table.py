@@ -8,10 +8,10 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.text import canonical
 from c2prompt_jax.data.decoding import is_image
 from c2prompt_jax.data.own.columns import ROLES, Table, candidates, unclear
-from c2prompt_jax.errors import C2PromptError
-from c2prompt_jax.text import canonical
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 1000  # Rows.

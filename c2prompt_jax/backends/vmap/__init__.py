@@ -1,0 +1,1 @@
+"""Simulated clients, mapped over the devices of one or several hosts."""

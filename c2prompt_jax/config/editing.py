@@ -1,0 +1,116 @@
+"""Opens a config by its name or file, and sets its fields."""
+
+import inspect
+import os
+import re
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from c2prompt_jax import scenarios
+from c2prompt_jax.base.errors import C2PromptError, unknown
+from c2prompt_jax.base.names import CONFIGS, shipped_names
+from c2prompt_jax.config.resolving import flatten, method_name
+from c2prompt_jax.config.rule_choice import fields_of, same_rule
+from c2prompt_jax.methods import Method
+
+
+def get_config(
+    name: str | os.PathLike[str], method: str | type[Method] | None = None, scenario: str | None = None
+) -> ConfigDict:
+    """A shipped config by name, or the config of a Python file that defines `get_config(method)`.
+
+    Another `scenario` can be asked of a config whose function takes that argument, as `folder`'s does.
+
+    >>> get_config("quickstart", method="powder").backbone.name
+    'facebook/dinov2-small'
+    """
+    file = _locate(os.fspath(name))
+    try:
+        with _importing_from(file.absolute().parent):
+            build = runpy.run_path(str(file)).get("get_config")
+            options = {"scenario": _scenario_name(scenario)} if scenario and build and _takes_scenario(build) else {}
+            config = build and build(*([] if method is None else [method_name(method)]), **options)
+    except C2PromptError:
+        raise
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+        where = f" on line {lines[-1]}" if lines else ""
+        raise C2PromptError(f"The config file {file} failed{where}: {type(error).__name__}: {error}") from error
+    if not isinstance(config, ConfigDict):
+        raise C2PromptError(f"{file} must be a Python file whose get_config(method) returns a ConfigDict.")
+    if scenario:
+        set_field(config, "scenario.name", _scenario_name(scenario))  # Refuses it, if the config has another.
+    return config
+
+
+def fields_in(config: ConfigDict) -> dict[str, Any]:
+    """By dotted name, with None for a setting of its rule that has not been set."""
+    fields = {"aggregator.rule": None} | flatten(config.to_dict())
+    return {f"aggregator.{name}": None for name in fields_of(fields["aggregator.rule"])} | fields
+
+
+def set_field(config: ConfigDict, field: str, value: Any) -> None:
+    """Sets a dotted field that the config, or its rule, already has. Another rule drops the settings of the last."""
+    fields = fields_in(config)
+    if field == "aggregator.rule":
+        if not same_rule(value, fields[field]):
+            config.aggregator = ConfigDict({"rule": value}, type_safe=False)
+        return
+    if field not in fields:
+        section = field.partition(".")[0] + "."
+        raise unknown("config field", field, [name for name in fields if name.startswith(section)] or fields)
+    if field == "method.name" and value != fields[field]:
+        raise C2PromptError(f"A method brings settings of its own, so choose it as --config=CONFIG:{value}.")
+    if field == "scenario.name" and (value := _scenario_name(value)) != fields[field]:
+        raise C2PromptError(
+            f"This config is for the {fields[field]} scenario. For your own images, --config=folder takes any "
+            f"scenario.name, as does get_config('folder', method, {value!r}). A config file of your own can start from "
+            f"base_config(method, {value!r})."
+        )
+    *sections, name = field.split(".")
+    for section in sections:
+        config = config[section]
+    with config.ignore_type():
+        config[name] = value
+
+
+def _scenario_name(typed: Any) -> str:
+    name = re.sub(r"[ -]", "_", str(typed).strip().lower())
+    scenarios.find(name)
+    return name
+
+
+def _takes_scenario(build: Callable[..., Any]) -> bool:
+    return "scenario" in inspect.signature(build).parameters
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Lets a config file import a file beside it, which is read afresh each time, as the config file is."""
+    known = set(sys.modules)
+    sys.path.append(str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        for name in sys.modules.keys() - known:
+            top, file = name.partition(".")[0], Path(getattr(sys.modules[name], "__file__", None) or "")
+            if top not in known and (file == folder / f"{top}.py" or folder / top in file.parents):
+                del sys.modules[name]
+
+
+def _locate(name: str) -> Path:
+    if Path(name).expanduser().is_file():
+        return Path(name).expanduser()
+    if name.endswith(".py") or os.sep in name:
+        raise C2PromptError(f"The config file {name} does not exist. Shipped configs: {', '.join(shipped_names())}.")
+    if name.lower() not in shipped_names():
+        raise unknown("config", name, shipped_names())
+    return CONFIGS / f"{name.lower()}.py"

@@ -1,0 +1,1 @@
+"""Readers of the public datasets that are downloaded by name."""

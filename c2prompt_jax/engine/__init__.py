@@ -1,1 +1,0 @@
-"""Rounds, the client axis, devices, evaluation and checkpoints. Nothing here knows a method by name."""

@@ -1,0 +1,1 @@
+"""The paper's equations, as functions of arrays. Nothing here reads or writes a file."""

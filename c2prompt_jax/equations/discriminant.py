@@ -1,0 +1,39 @@
+"""The linear discriminant of class Gaussians that share a covariance. The server solves it, in float64."""
+
+import numpy as np
+
+from c2prompt_jax.base.arrays import Array
+from c2prompt_jax.equations.distributions import Moments
+
+
+def pooled_variance(moments: Moments, relative_floor: float, absolute_floor: float) -> np.ndarray:
+    """The unbiased within-class variance [D], or 1 while no class has two images."""
+    images, variance = np.asarray(moments.images, float), np.asarray(moments.variance, float)
+    freedom = (images - 1).clip(0).sum()
+    pooled = images @ variance / freedom if freedom else np.ones(variance.shape[1])
+    return np.maximum(pooled, max(relative_floor * pooled.mean(), absolute_floor))
+
+
+def recentred(scatter: Array, before: Moments, after: Moments) -> np.ndarray:
+    """A within-class `scatter` [D, D] about the class means `before`, as it is about those `after`."""
+    shift = np.asarray(after.mean, float) - np.asarray(before.mean, float)
+    return np.asarray(scatter, float) + shift.T * np.asarray(before.images, float) @ shift
+
+
+def shrunk_correlation(scatter: Array, shrinkage: float) -> np.ndarray:
+    """The correlations [D, D] of a `scatter`, moved by the share `shrinkage` towards none."""
+    matrix = np.asarray(scatter, float)
+    deviation = np.sqrt(matrix.diagonal().clip(1e-30))
+    correlation = (1 - shrinkage) * matrix / np.outer(deviation, deviation)
+    np.fill_diagonal(correlation, 1)
+    return correlation
+
+
+def solve(moments: Moments, variance: np.ndarray, correlation: np.ndarray) -> dict[str, np.ndarray]:
+    """`weight` [C, D] and `bias` [C] of the logits -½ (f - μ)ᵀ Σ⁻¹ (f - μ), less the part that all classes share."""
+    images, means = np.asarray(moments.images, float), np.asarray(moments.mean, float)
+    # About the mean of all images, so that float32 logits are not small differences of large numbers.
+    centre, deviation = images @ means / max(images.sum(), 1), np.sqrt(variance)
+    standard = (means - centre) / deviation
+    weight = np.linalg.solve(correlation, standard.T).T / deviation
+    return {"weight": weight, "bias": -0.5 * (weight * (means + centre)).sum(1)}

@@ -1,0 +1,1 @@
+"""Trained models: their logits and their scores."""

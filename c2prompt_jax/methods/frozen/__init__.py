@@ -1,0 +1,1 @@
+"""Methods that put a head on the frozen features."""

@@ -1,0 +1,112 @@
+"""What a run prints: its plan, a line for each round and phase, and the closing table."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.table import Table
+
+from c2prompt_jax.aggregation.interface import name_of
+from c2prompt_jax.backends.vmap.evaluation import Score
+from c2prompt_jax.backends.vmap.planner import Execution, image_steps
+from c2prompt_jax.base.messages import duration, say, some
+from c2prompt_jax.methods.interface import TRAINING
+from c2prompt_jax.runner.experiment import Experiment
+from c2prompt_jax.scenarios.timeline import Timeline
+
+_TASKS_SHOWN = 15
+_BOUNDS = {"alone": "each client alone, with nothing shared", "central": "all images at one client"}
+AVERAGE_NAMES = {"class_incremental": "FAA", "domains": "ACC"}
+_METRICS = {"avg": "Avg", "aia": "AIA", "fm": "FM", "ft": "FT", "bt": "BT", "ct": "CT", "fgt": "FGT"}
+
+
+def show_plan(experiment: Experiment, execution: Execution) -> None:
+    settings, plan, backbone = experiment.settings, experiment.trained_plan, experiment.settings.backbone
+    kinds = Counter(device.device_kind for device in execution.devices.mesh.devices.flat)
+    devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+    at_once = min(plan.clients, execution.lanes * execution.devices.rows)
+    say(f"Devices: {devices}, in {execution.precision}, {at_once} of {plan.clients} clients at a time")
+    rule = f" with {name_of(settings.aggregator.source)}" if settings.aggregator.source else ""
+    say(f"Method: {settings.method.name}{rule} on {backbone.name} at {backbone.image_size} px, seed {settings.seed}")
+    if settings.federation.mode != "federated":
+        say(f"Bound: {_BOUNDS[settings.federation.mode]}. No client is sampled, drops out or is faulty.")
+    say(
+        f"Plan: {len(experiment.data.plan.tasks)} tasks, {plan.phases} phases of {plan.rounds_per_phase} rounds, "
+        f"{image_steps(plan, settings.train) * experiment.method.trains:,} image-steps"
+    )
+    show_tasks(experiment.data.timeline)
+
+
+def show_tasks(timeline: Timeline) -> None:
+    table = Table("Task", "Client", "Phases", "Train", "Test", "Classes", box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, task in enumerate(timeline.tasks[:_TASKS_SHOWN]):
+        phases = "-".join(map(str, sorted({task.first_phase, task.last_phase})))
+        cells = f"{index} {task.name or ''}", some(task.clients, 3), phases, np.sum(task.train_counts), task.test_images
+        table.add_row(*map(str, cells), some(task.class_names, 2))
+    if len(timeline.tasks) > _TASKS_SHOWN:
+        table.caption = f"and {len(timeline.tasks) - _TASKS_SHOWN} more tasks"
+    say(table)
+
+
+def within_round(report: Callable[..., None], number: int, title: str, width: float) -> Callable[[str, float], None]:
+    """Moves a bar that counts rounds by `width` over a round's local training, and names the other work."""
+    return lambda purpose, share: report(number + width * share * (purpose == TRAINING), f"{title}: {purpose}")
+
+
+def show_round(entry: dict[str, Any], rounds: int, seconds_left: float | None) -> None:
+    loss = "" if entry["loss"] is None else f"loss {entry['loss']:.3f}, "
+    title = f"Round {entry['round']} ({entry['round'] + 1} of {rounds})"
+    left = "" if seconds_left is None else f", about {duration(seconds_left)} left"
+    left += f"; left out client {some(entry['left_out'])}" if entry["left_out"] else ""
+    say(f"{title}: {loss}{entry['seconds']:.1f} s{left}")
+
+
+def show_phase(phase: int, scores: dict[str, Score]) -> None:
+    split = "validation" if scores["test"]["pooled_accuracy"] is None else "test"
+    started = [accuracy for accuracy in scores[split]["accuracy"] if accuracy is not None]
+    by_task = some((f"{accuracy:.1f}" for accuracy in started), _TASKS_SHOWN)
+    held_out = f", held out {scores['held_out']['accuracy']:.2f}" if "held_out" in scores else ""
+    title = "accuracy" if split == "test" else "validation accuracy"
+    say(f"Phase {phase}: {title} {np.mean(started):.2f} (by task: {by_task}){held_out}")
+
+
+def show_results(report: dict[str, Any]) -> None:
+    task_known = report.get("task_known", True)
+    told, tested = "task given" if task_known else "no task", report["pooled_accuracy"][-1] is not None
+    rows = {f"Test, {told} ({convention})": metrics for convention, metrics in report["metrics"].items()}
+    others = {"Test, no task": task_known and report["task_free"], f"Validation, {told}": report["validation"]}
+    rows |= {title: section["metrics"]["defined"] for title, section in others.items() if section}
+    rows = {title: metrics for title, metrics in rows.items() if tested or not title.startswith("Test")}
+    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, padding=0)
+    for title in (
+        _METRICS | ({} if task_known else {"avg": AVERAGE_NAMES[report["config"]["scenario"]["name"]]})
+    ).values():
+        table.add_column(title, justify="right", no_wrap=True)
+    for title, metrics in rows.items():
+        table.add_row(title, *(_figure(metrics[name]) for name in _METRICS))
+    say(table)
+    if tested:
+        _show_test_details(report)
+    up, down = (report["bytes"][way] / 1e6 for way in ("up", "down"))
+    say(f"Sent {up:,.1f} MB up and {down:,.1f} MB down. Took {duration(report['timings']['total'])}.")
+
+
+def _show_test_details(report: dict[str, Any]) -> None:
+    balanced, pooled = np.mean(report["balanced_accuracy"][-1]), report["pooled_accuracy"][-1]
+    say(
+        f"Test accuracy is {pooled:.2f} over all images. "
+        f"The mean over tasks of their class-balanced accuracy is {balanced:.2f}."
+    )
+    if report["config"]["scenario"]["name"] == "domains":
+        for client, metrics in enumerate(report["client_metrics"][:_TASKS_SHOWN]):
+            say(f"Client {client}, on its own domains: ACC {_figure(metrics['acc'])}, FGT {_figure(metrics['fgt'])}")
+    if held_out := report.get("held_out"):
+        say(f"On the held-out images, of {held_out['name']}, accuracy is {held_out['accuracy'][-1]:.2f}.")
+    if report["references"] is None and report["config"].get("federation", {}).get("mode") not in _BOUNDS:
+        say("FT and CT need each task trained alone: add --config.evaluation.references=true.")
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"

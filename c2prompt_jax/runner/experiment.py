@@ -1,0 +1,212 @@
+"""Gathers what a run needs. The steps go from cheap to costly, so that a mistake shows before the long work."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+import jax
+from ml_collections import ConfigDict
+
+from c2prompt_jax import methods, scenarios
+from c2prompt_jax.aggregation.interface import Aggregator, as_rule
+from c2prompt_jax.backbone.loading import Weights, load_weights
+from c2prompt_jax.backends.vmap.planner import Workload
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.messages import keep_only_notes, note, notes_so_far
+from c2prompt_jax.base.reuse import reused
+from c2prompt_jax.base.settings import Settings
+from c2prompt_jax.config import base_config, flatten, resolve, resolve_stored
+from c2prompt_jax.config.rule_choice import RuleChoice
+from c2prompt_jax.data.own.arrays import Arrays
+from c2prompt_jax.data.sources import is_own
+from c2prompt_jax.federation.isolated import pooled_plan
+from c2prompt_jax.federation.modes import Member, build_method, members_of
+from c2prompt_jax.methods.interface import Method
+from c2prompt_jax.runner.preparation import PreparedData, check_data_settings, prepare_data
+from c2prompt_jax.scenarios.plan import Plan
+from c2prompt_jax.scenarios.timeline import TaskOutline, Timeline
+
+Data = Arrays | Sequence[Arrays | None] | None
+
+IN_MEMORY = "arrays"
+_PER_ROUND = ("sample_share", "dropout", "scaled_clients", "broken_clients")
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """The runs that came before this one."""
+
+    configs: list[dict[str, Any]] = field(default_factory=list)  # Of those that it continues, the earliest first.
+    fingerprint: str | None = None  # Of their data.
+    origin: dict[str, Any] | None = None  # The round, fields, rule and data of the run that it starts from.
+
+
+class Pins(NamedTuple):
+    """What a stored run was trained with, for a run that resumes it or starts from it."""
+
+    revision: str | None = None  # On the Hub.
+    weights: str | None = None  # Fingerprints.
+    data: str | None = None
+
+    @classmethod
+    def of(cls, manifest: Mapping[str, Any]) -> "Pins":
+        return cls(manifest["weights"]["revision"], manifest["weights"]["fingerprint"], manifest["data"]["fingerprint"])
+
+
+@dataclass(frozen=True)
+class Experiment:
+    settings: Settings
+    weights: Weights
+    data: PreparedData
+    lineage: Lineage = field(default_factory=Lineage)
+
+    @cached_property
+    def members(self) -> list[Member]:
+        return members_of(self.settings, self.data.timeline, self.weights.backbone.architecture)
+
+    @cached_property
+    def trained_plan(self) -> Plan:
+        """Who really trains on what. Testing always follows `data.plan`."""
+        is_central = self.settings.federation.mode == "central"
+        return pooled_plan(self.data.plan, self.members[0].timeline) if is_central else self.data.plan
+
+    @cached_property
+    def method(self) -> Method:
+        """For all clients of the trained plan."""
+        if self.members[0].client is None:
+            return self.members[0].method
+        return build_method(self.settings, self.data.timeline, self.weights.backbone.architecture)
+
+    def workload(self, plan: Plan) -> Workload:
+        return Workload(
+            plan,
+            self.settings.train,
+            self.weights.backbone.architecture,
+            self.data.training_images.shape,
+            self.method.first_block,
+            self.method.label_token_count,
+            max(len(task.test) for task in self.data.plan.tasks),
+        )
+
+
+def settings_for(config: ConfigDict | Mapping[str, Any], aggregator: Aggregator | None, data: Data) -> Settings:
+    """A config's settings, with the arguments that take the place of some."""
+    settings = resolve(config)
+    if aggregator is not None:
+        as_rule(aggregator)
+        settings = replace(settings, aggregator=RuleChoice(aggregator, is_argument=True))
+    if (given := _listed(data)) and given[-1] is not None:
+        settings = replace(settings, data=replace(settings.data, name=IN_MEMORY, path=None))
+    if settings.federation.mode != "federated" and (settings.evaluation.references or settings.runtime.record_uploads):
+        raise C2PromptError("evaluation.references and runtime.record_uploads need federation.mode=federated.")
+    if settings.evaluation.references and not settings.evaluation.test:
+        raise C2PromptError("evaluation.references are measured on test images, so they need evaluation.test=true.")
+    method = methods.find(settings.method.name)
+    method.refuse_conflicts(settings.method)
+    if not method.trains:
+        _refuse_what_needs_training(settings)
+    return settings
+
+
+def prepare_experiment(
+    settings: Settings, data: Data = None, pins: Pins | None = None, lineage: Lineage | None = None
+) -> Experiment:
+    pins, lineage = pins or Pins(), lineage or Lineage()
+    stages = [*(replace(resolve_stored(earlier), runtime=settings.runtime) for earlier in lineage.configs), settings]
+    arrays = [None] * (len(stages) - len(_listed(data))) + _listed(data)
+    if len(arrays) > len(stages) or any(
+        stage.data.name == IN_MEMORY and not given for stage, given in zip(stages, arrays, strict=True)
+    ):
+        raise C2PromptError(
+            "A run on images in memory needs them again, as `data`. For one that continues others, give a list with "
+            f"an entry for each of the {len(stages)} runs, the earliest first: its Arrays, or None."
+        )
+    if len({scenarios.find(stage.scenario.name).TASK_KNOWN for stage in stages}) > 1:
+        raise C2PromptError("A run that gives the task at test time and one that does not cannot continue each other.")
+    for stage, given in zip(stages, arrays, strict=True):
+        check_data_settings(stage, given)
+    if max([*(settings.backbone.pixel_mean or ()), *(settings.backbone.pixel_std or ()), 0]) > 2:
+        note(
+            "backbone.pixel_mean and backbone.pixel_std apply to pixels in [0, 1], but look meant for 0-255. "
+            "Divide them by 255."
+        )
+    weights = reused(
+        settings.backbone,
+        lambda: load_weights(settings.backbone, pins.revision, pins.weights),
+        suits=lambda loaded: loaded.fingerprint == pins.weights if pins.weights else not loaded.has_old_positions,
+    )
+    jax.eval_shape(build_method(settings, _SMALLEST_TIMELINE, weights.backbone.architecture).init)
+
+    prepared = _prepare_as_stored(stages, arrays, lineage.fingerprint, pins.data)
+    if (latest := max(settings.runtime.keep_rounds, default=0)) > prepared.plan.rounds:
+        raise C2PromptError(f"runtime.keep_rounds includes {latest}, but the run has {prepared.plan.rounds} rounds.")
+    if not settings.evaluation.test and not all(len(task.validation) for task in prepared.plan.tasks):
+        raise C2PromptError(
+            "evaluation.test=false needs validation images in every task, those of any earlier run too. "
+            "Set data.validation_share, for example to 0.2."
+        )
+    return Experiment(settings, weights, prepared, lineage)
+
+
+def _prepare_as_stored(
+    stages: list[Settings], arrays: list[Arrays | None], earlier: str | None, whole: str | None
+) -> PreparedData:
+    """The data of a run and of those that it continues. Stored runs pin it by the fingerprints `earlier` and `whole`.
+
+    Where today's readers do not give those, the first release's are tried, on the earliest runs first.
+    """
+
+    def prepare(old_stages: int) -> PreparedData:
+        parts = enumerate(zip(stages, arrays, strict=True))
+        *before, own = (prepare_data(stage, given, index < old_stages) for index, (stage, given) in parts)
+        if not before:
+            return own
+        if (joined := reduce(PreparedData.followed_by, before)).fingerprint != earlier:
+            raise C2PromptError(
+                "The images of the run that this one continues have changed. Its tasks are still tested."
+            )
+        return joined.followed_by(own)
+
+    outcomes: list[PreparedData | C2PromptError] = []
+    pinned = range(1, len(stages) + bool(whole))
+    for old_stages in [0, *(count for count in pinned if is_own(stages[count - 1].data, arrays[count - 1]))]:
+        notes = notes_so_far()
+        try:
+            outcome: PreparedData | C2PromptError = prepare(old_stages)
+        except C2PromptError as error:
+            outcome = error
+        if isinstance(outcome, C2PromptError) or whole not in (None, outcome.fingerprint):
+            outcomes.append(outcome)
+            keep_only_notes(notes)
+            continue
+        if old_stages:
+            note("This release reads the data otherwise, but the stored run keeps its old reading.")
+        return outcome
+    if isinstance(outcomes[0], C2PromptError):
+        raise outcomes[0]
+    return outcomes[0]  # The caller refuses it, with all that differs.
+
+
+def _refuse_what_needs_training(settings: Settings) -> None:
+    fields = ("aggregator.rule", "runtime.record_uploads", *(f"federation.{name}" for name in _PER_ROUND))
+    given, plain = (
+        flatten(settings.to_dict()) | {"aggregator.rule": settings.aggregator.source},
+        flatten(base_config().to_dict()),
+    )
+    if changed := [name for name in fields if given[name] != plain[name]]:
+        raise C2PromptError(f"{settings.method.name} trains nothing, so {changed[0]} has nothing to act on. Unset it.")
+
+
+def _listed(data: Data) -> list[Arrays | None]:
+    listed = [] if data is None else list(data) if isinstance(data, list | tuple) else [data]
+    for entry in listed:
+        if not isinstance(entry, Arrays | None):
+            raise C2PromptError(f"data must be c2prompt_jax.Arrays(images, labels), but is a {type(data).__name__}.")
+    return listed  # type: ignore[return-value]
+
+
+# Lets a method check its settings against the backbone before any data is fetched.
+_SMALLEST_TIMELINE = Timeline(
+    ["a", "b"], [TaskOutline(None, [0, 1], ["a", "b"], 0, 0, [0], [[1, 1]], 1, 0)], 1, 1, 1, 2
+)

@@ -1,0 +1,131 @@
+"""A run that starts from another's state: a fork at a kept round, or a continuation with further tasks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from c2prompt_jax import config
+from c2prompt_jax.base.arrays import PyTree
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.messages import some
+from c2prompt_jax.base.settings import Settings
+from c2prompt_jax.config.fingerprints import describe_method
+from c2prompt_jax.federation.modes import build_method
+from c2prompt_jax.federation.server import RunState
+from c2prompt_jax.runner.experiment import Experiment, Lineage, Pins
+from c2prompt_jax.runner.results import History
+from c2prompt_jax.scenarios.timeline import Timeline
+from c2prompt_jax.store import identity
+from c2prompt_jax.store.checkpoints import Checkpoint, Checkpoints
+from c2prompt_jax.store.workdir import Workdir
+
+_FREE_IN_A_FORK = ("aggregator.", "origin.")
+_FIXED_IN_A_CONTINUATION = (
+    *("method.", "backbone.", "data.resize", "data.centre_share", "data.interpolation"),
+    *("train.augment", "scenario.rounds_per_phase"),
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    folder: Workdir
+    manifest: dict[str, Any]
+    rounds_done: int
+    is_fork: bool
+
+    @classmethod
+    def of(cls, settings: Settings, needs_state: bool = True) -> "Origin | None":
+        """Refuses settings that do not go with the origin's. Without `needs_state`, the origin may be gone."""
+        if settings.origin.workdir is None:
+            if settings.origin.round:
+                raise C2PromptError("origin.round needs origin.workdir, the run to fork from.")
+            return None
+        folder = Workdir(settings.origin.workdir)
+        if not needs_state and folder.manifest() is None:
+            return None
+        manifest, is_fork = folder.require_manifest(), settings.origin.round is not None
+        rounds = Timeline.from_dict(manifest["timeline"]).rounds
+        origin = cls(folder, manifest, settings.origin.round or rounds, is_fork)
+        earlier_mode = manifest["config"].get("federation", {}).get("mode", "federated")
+        if not settings.federation.mode == earlier_mode == "federated":
+            raise C2PromptError("Only a run with federation.mode=federated can be forked or continued, by another.")
+        differences = [
+            line
+            for line in identity.config_differences(settings, manifest)
+            if (not line.startswith(_FREE_IN_A_FORK) if is_fork else line.startswith(_FIXED_IN_A_CONTINUATION))
+        ]
+        if differences:
+            rule = "A fork may change only the rule" if is_fork else "A continuation keeps the method and the backbone"
+            raise C2PromptError("\n  ".join([f"{rule}, but these differ from {folder.path}:", *differences]))
+        if describe_method(settings.method.name) != manifest.get("method"):
+            raise C2PromptError(f"The source of the method {settings.method.name} has changed since {folder.path} ran.")
+        if is_fork and origin.rounds_done >= rounds:
+            raise C2PromptError(f"origin.round is {origin.rounds_done}, but that run's rounds are 0 to {rounds - 1}.")
+        if needs_state:
+            origin._checkpoints()
+        return origin
+
+    @property
+    def pins(self) -> Pins:
+        """A continuation brings data of its own."""
+        return Pins.of(self.manifest) if self.is_fork else Pins.of(self.manifest)._replace(data=None)
+
+    @property
+    def lineage(self) -> Lineage:
+        earlier = Lineage(**self.manifest.get("lineage", {}))
+        fields, defaults = identity.defining_fields(self.manifest["config"]), self.manifest["defaults"]
+        origin = {
+            "round": self.rounds_done,
+            # Only those that were set, so that this outlasts a release that adds others.
+            "fields": {name: value for name, value in fields.items() if value != defaults.get(name)},
+            "aggregator": self.manifest["aggregator"],
+            "data": self.manifest["data"]["fingerprint"],
+            "origin": earlier.origin,
+        }
+        if self.is_fork:
+            return replace(earlier, origin=origin)
+        return Lineage([*earlier.configs, self.manifest["config"]], self.manifest["data"]["fingerprint"], origin)
+
+    def inherit(
+        self, experiment: Experiment, fresh: RunState, rule: Mapping[str, str] | None
+    ) -> tuple[RunState, History]:
+        """The origin's state and history, grown to the new shapes. A rule's memory passes only to a fork under it."""
+        if experiment.weights.fingerprint != self.manifest["weights"]["fingerprint"]:
+            raise C2PromptError(f"The backbone's weights are not those that {self.folder.path} was trained with.")
+        if self.is_fork and experiment.data.fingerprint != self.manifest["data"]["fingerprint"]:
+            raise C2PromptError(f"The images are not those that {self.folder.path} was trained on.")
+        timeline = Timeline.from_dict(self.manifest["timeline"])
+        method = build_method(
+            config.resolve_stored(self.manifest["config"]), timeline, experiment.weights.backbone.architecture
+        )
+        same_rule = self.is_fork and rule == self.manifest["aggregator"]
+        stored: Checkpoint = self._checkpoints().read(
+            self.rounds_done, method.init(), fresh.rule if same_rule else None
+        )
+        history = History(**stored.record | {"log_bytes": 0})
+        state = jax.tree.map(_grown, stored.state, fresh.method)
+        return RunState(self.rounds_done, state, stored.memory if same_rule else fresh.rule), history
+
+    def _checkpoints(self) -> Checkpoints:
+        stores = self.folder.kept, self.folder.checkpoints
+        for store in stores:
+            if self.rounds_done in store.rounds():
+                return store
+        if not self.is_fork:
+            raise C2PromptError(f"{self.folder.path} has not finished. Finish it, or fork it with origin.round.")
+        available = some(sorted({number for store in stores for number in store.rounds()}), 20) or "none"
+        raise C2PromptError(
+            f"{self.folder.path} has no state from the start of round {self.rounds_done}. It has: {available}. "
+            f"Run it in a new directory with runtime.keep_rounds={self.rounds_done}."
+        )
+
+
+def _grown(old: PyTree, new: PyTree) -> PyTree:
+    """Tasks, holdings, classes and clients keep their numbers, so the old state is a corner of the new."""
+    grown = np.array(new)
+    grown[tuple(map(slice, old.shape))] = old
+    return jnp.asarray(grown)

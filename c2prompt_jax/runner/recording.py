@@ -1,0 +1,124 @@
+"""Tries rules on a round that a run recorded, without training it again."""
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from c2prompt_jax.aggregation import Rule, Uploads, keep_own
+from c2prompt_jax.aggregation.interface import Aggregator, as_rule
+from c2prompt_jax.backends.journal import Journal
+from c2prompt_jax.base.arrays import PyTree, flatten_from
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.machine import plain_failures, use_compilation_cache
+from c2prompt_jax.base.messages import some
+from c2prompt_jax.base.settings import RuntimeSettings
+from c2prompt_jax.config import resolve_stored
+from c2prompt_jax.config.fingerprints import describe_method
+from c2prompt_jax.federation.server import Outcome, RunState
+from c2prompt_jax.runner.engine import Engine
+from c2prompt_jax.runner.experiment import Data, Lineage, Pins, prepare_experiment
+from c2prompt_jax.runner.results import plain
+from c2prompt_jax.store.workdir import Workdir
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What a rule made of a recorded round.
+
+    Attributes:
+        split: "validation" if the run has such images, or else "test".
+        accuracy: The mean of `by_task`.
+        by_task: Accuracy in percent just after the aggregation, or None for a task that has not started.
+        weights: The rule's diagnostic `weights` if it has one. Otherwise the [client, client] matrix that comes
+            nearest, by least squares, to turning the uploads into its result.
+        prompts: What the rule returned.
+        diagnostics: Its other diagnostics.
+    """
+
+    split: str
+    accuracy: float
+    by_task: list[float | None]
+    weights: np.ndarray = field(repr=False)
+    prompts: PyTree = field(repr=False)
+    diagnostics: dict[str, Any]
+
+
+class Recording:
+    """The rounds of a run with `runtime.record_uploads`. It needs the run's images, as `data` if they were given so.
+
+    `data_path` says where they are, if they have moved.
+
+    Attributes:
+        rounds: Those that were recorded.
+    """
+
+    def __init__(
+        self, workdir: str | os.PathLike[str], *, data: Data = None, data_path: str | os.PathLike[str] | None = None
+    ) -> None:
+        self._folder = Workdir(workdir)
+        manifest = self._folder.require_manifest()
+        self.rounds = sorted(self._folder.records.rounds())
+        if not self.rounds:
+            raise C2PromptError(
+                f"{self._folder.path} has no recorded round. Run it afresh with runtime.record_uploads=true."
+            )
+        settings = resolve_stored(manifest["config"])
+        if data_path is not None:
+            settings = replace(settings, data=replace(settings.data, path=os.fspath(data_path)))
+        if describe_method(settings.method.name) != manifest["method"]:
+            raise C2PromptError(f"The source of the method {settings.method.name} has changed since it was recorded.")
+        runtime = RuntimeSettings(precision=settings.runtime.precision)
+        with plain_failures():
+            use_compilation_cache(runtime)
+            lineage = Lineage(**manifest.get("lineage", {}))
+            experiment = prepare_experiment(replace(settings, runtime=runtime), data, Pins.of(manifest), lineage)
+            found = experiment.data.fingerprint, experiment.weights.fingerprint
+            if found != (manifest["data"]["fingerprint"], manifest["weights"]["fingerprint"]):
+                raise C2PromptError(f"The images or the weights are no longer those of {self._folder.path}.")
+            self._engine = Engine(experiment)
+        self._template = self._engine.server.rehearse()[1]
+
+    def uploads(self, round: int) -> Uploads:
+        """As a plain function was given them in that round, or would have been."""
+        uploads = self._exchange(replace(keep_own(), reads_histograms=True), round)[1].uploads
+        assert uploads is not None
+        return uploads
+
+    def replay(self, aggregator: Aggregator | None, round: int) -> Replay:
+        """Applies a rule, or with None the method's own, and tests the result. A rule's memory starts afresh."""
+        rule = self._engine.server.rule if aggregator is None else replace(as_rule(aggregator))
+        if rule.penalties:
+            raise C2PromptError("This rule changes the clients' loss, so they must train again. Use c2prompt_jax.fork.")
+        state, outcome = self._exchange(rule, round)
+        assert outcome.uploads is not None and outcome.result is not None
+        split = self._engine.evaluator.splits[-1]
+        by_task = self._engine.score(state, split)["accuracy"]
+        weights = outcome.diagnostics.pop("weights", None)
+        weights = _fitted_weights(outcome.uploads, outcome.result) if weights is None else np.asarray(weights)
+        return Replay(
+            split,
+            float(np.nanmean(np.array(by_task, float))),
+            by_task,
+            weights,
+            outcome.result.prompts,
+            plain(outcome.diagnostics),
+        )
+
+    def _exchange(self, rule: Rule, number: int) -> tuple[RunState, Outcome]:
+        if number not in self.rounds:
+            raise C2PromptError(f"Round {number!r} was not recorded. Choose from: {some(self.rounds, 20)}.")
+        server = replace(self._engine.server, rule=rule)
+        with plain_failures():
+            record = self._folder.records.read(number, self._template).state
+            state = RunState(int(number), record.state, server.init().rule)
+            return server.exchange(state, self._engine.clients_in(Journal()), record.trained, all_weights=True)
+
+
+def _fitted_weights(uploads: Uploads, result: Uploads) -> np.ndarray:
+    active = np.asarray(uploads.active)
+    before, after = (np.asarray(flatten_from(1, each.prompts), float)[active].T for each in (uploads, result))
+    weights = np.eye(len(active))
+    weights[np.ix_(active, active)] = np.linalg.lstsq(before, after)[0].T
+    return weights

@@ -1,0 +1,182 @@
+"""What a run reports: `results.json`, and the same in Python."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from c2prompt_jax.backends.vmap.evaluation import Score
+from c2prompt_jax.base.arrays import PyTree, count_values
+from c2prompt_jax.base.machine import versions
+from c2prompt_jax.config.fingerprints import describe_method
+from c2prompt_jax.equations.metrics import CONVENTIONS, summarize
+from c2prompt_jax.federation.server import LARGEST_MATRIX, RunState, Server
+from c2prompt_jax.scenarios.timeline import Timeline
+
+if TYPE_CHECKING:
+    from c2prompt_jax.runner.engine import Engine
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run.
+
+    Attributes:
+        report: Everything in `results.json`.
+        workdir: Where that file is, if the run had a work directory.
+    """
+
+    report: dict[str, Any] = field(repr=False)
+    workdir: Path | None = None
+
+    @property
+    def accuracy(self) -> np.ndarray:
+        """Percent after each phase, [phase, task], with NaN before a task starts."""
+        return np.array(self.report["accuracy"], float)
+
+    @property
+    def metrics(self) -> dict[str, dict[str, float | None]]:
+        """`metrics["defined"]` and `metrics["published"]`, each as `metrics.summarize` gives it."""
+        return dict(self.report["metrics"])
+
+
+@dataclass
+class History:
+    """What has been measured so far. It is saved with every checkpoint."""
+
+    scores: list[dict[str, Score]] = field(default_factory=list)  # By phase.
+    rounds: list[dict[str, Any]] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+    log_bytes: int = 0
+    weights: Any = None  # Those that the rule reported in the latest round.
+
+    def spent(self, activity: str, seconds: float) -> None:
+        self.seconds[activity] = self.seconds.get(activity, 0.0) + seconds
+
+
+def plain(tree: PyTree) -> Any:
+    """Arrays as the numbers and lists of JSON, with None for what is not finite."""
+    return jax.tree.map(lambda leaf: np.ma.masked_invalid(np.asarray(leaf)[None]).tolist()[0], tree)
+
+
+def build_report(
+    engine: "Engine",
+    state: RunState,
+    history: History,
+    references: dict[str, Any] | None,
+    notes: list[str],
+) -> dict[str, Any]:
+    experiment, timeline = engine.experiment, engine.timeline
+    test = _section(history, "test", timeline, references)
+    assert test is not None
+    return {
+        "format": FORMAT,
+        "config": experiment.settings.to_dict(),
+        "task_known": timeline.task_known,
+        **test,
+        "client_metrics": _client_metrics(history, np.array(test["accuracy"], float), timeline),
+        "held_out": _held_out(engine, history),
+        "validation": _section(history, "validation", timeline),
+        "references": references,
+        "class_names": timeline.class_names,
+        "tasks": [asdict(task) for task in timeline.tasks],
+        "bytes": {way: sum(entry[f"bytes_{way}"] for entry in history.rounds) for way in ("up", "down")},
+        "parameters": parameters_of(engine.server),
+        "matrices": _matrices(engine, state, history),
+        "rounds": history.rounds,
+        "timings": {**history.seconds, "total": sum(history.seconds.values())},
+        "notes": notes,
+        "provenance": {
+            "versions": versions(),
+            "devices": [device.device_kind for device in engine.execution.devices.mesh.devices.flat],
+            "precision": engine.execution.precision,
+            "weights_revision": experiment.weights.revision,
+            "weights_fingerprint": experiment.weights.fingerprint,
+            "data_fingerprint": experiment.data.fingerprint,
+            "dataset": experiment.data.dataset,
+            "aggregator": engine.rule_description,
+            "origin": experiment.lineage.origin,
+            "method": describe_method(experiment.settings.method.name),
+        },
+    }
+
+
+def _section(
+    history: History, name: str, timeline: Timeline, references: dict[str, Any] | None = None
+) -> dict[str, Any] | None:
+    if name not in history.scores[-1]:
+        return None
+    # A run that this one continues had fewer tasks, and perhaps no such score.
+    scores, absent = [scores.get(name, {}) for scores in history.scores], [None] * len(timeline.tasks)
+    by_phase: dict[str, Any] = {
+        key: [(score.get(key, []) + absent)[: len(absent)] for score in scores]
+        for key in ("accuracy", "balanced_accuracy")
+    } | {"pooled_accuracy": [score.get("pooled_accuracy") for score in scores]}
+    alone = dict.fromkeys(CONVENTIONS)
+    if references:
+        for convention, rounds in ("defined", "all_rounds"), ("published", "one_round"):
+            alone[convention] = [references[rounds]] * timeline.phases
+    metrics = {
+        convention: summarize(
+            by_phase["accuracy"], timeline.first_phases, timeline.last_phases, alone[convention], convention
+        )
+        for convention in CONVENTIONS
+    }
+    section = {**by_phase, "metrics": metrics, "recall": history.scores[-1][name]["recall"]}
+    if name.endswith("_task_free"):
+        return section
+    return section | {"task_free": _section(history, f"{name}_task_free", timeline) if timeline.task_known else section}
+
+
+def _client_metrics(history: History, accuracy: np.ndarray, timeline: Timeline) -> list[dict[str, float | None]]:
+    """ACC and FGT over each client's own tasks, of the server's model or, if it is alone, of its own."""
+    spans_of: list[dict[int, list[int]]] = [{} for _ in range(timeline.clients)]
+    for index, task in enumerate(timeline.tasks):
+        for client, span in zip(task.clients, task.client_spans, strict=True):
+            spans_of[client][index] = span
+
+    def of_client(client: int, spans: dict[int, list[int]]) -> dict[str, float | None]:
+        own = accuracy[:, list(spans)]
+        if "by_client" in history.scores[-1]["test"]:
+            by_phase = [scores["test"]["by_client"].get(str(client), {}) for scores in history.scores]
+            own = np.array([[by_task.get(str(task)) for task in spans] for by_task in by_phase], float)
+        metrics = summarize(own, *np.reshape(list(spans.values()), (-1, 2)).T)
+        return {name: metrics[name] for name in ("acc", "fgt")}
+
+    return [of_client(client, spans) for client, spans in enumerate(spans_of)]
+
+
+def _held_out(engine: "Engine", history: History) -> dict[str, Any] | None:
+    data = engine.experiment.data
+    if not len(data.plan.held_out):
+        return None
+    by_phase = [scores.get("held_out", {}) for scores in history.scores]  # An earlier run may have held out another.
+    accuracy = [score["accuracy"] if score.get("name") == data.plan.held_out_name else None for score in by_phase]
+    return {"name": data.plan.held_out_name, "images": len(data.plan.held_out), "accuracy": accuracy}
+
+
+def parameters_of(server: Server) -> dict[str, int]:
+    """What one client trains."""
+    federation, trained = server.method.federation, server.rehearse()[1].trained
+    prompts, head = (
+        count_values(trained and trained.params[part]) // federation.clients for part in ("prompts", "head")
+    )
+    if not head and server.method.trains_heads:  # A method without prompts gives the rules its head in their place.
+        prompts, head = 0, prompts
+    label_tokens = federation.task_classes.shape[1] * server.method.label_token_count * federation.width
+    return {"prompts": prompts, "head": head, "label_tokens": label_tokens, "total": prompts + head + label_tokens}
+
+
+def _matrices(engine: "Engine", state: RunState, history: History) -> dict[str, Any]:
+    is_alone = engine.experiment.settings.federation.mode == "alone"
+    of_method = {} if is_alone else engine.server.method.matrices(state.method)
+    small = {name: rounded(matrix) for name, matrix in of_method.items() if len(matrix) <= LARGEST_MATRIX}
+    return small | ({} if history.weights is None else {"W": history.weights})
+
+
+def rounded(matrix: Any) -> Any:
+    return plain(np.asarray(matrix, float).round(5))

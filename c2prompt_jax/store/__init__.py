@@ -1,0 +1,1 @@
+"""Work directories, checkpoints and exports. No other code knows a stored format."""

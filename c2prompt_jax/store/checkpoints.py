@@ -1,0 +1,204 @@
+"""Orbax checkpoints by round. Each holds a pytree of arrays, a JSON record, any rule's memory, and checksums."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from c2prompt_jax.base.arrays import PyTree
+from c2prompt_jax.base.errors import C2PromptError, first_line
+from c2prompt_jax.base.messages import note, some
+
+FORMAT = 2
+_NOT_DAMAGE = re.compile("Permission denied|Too many open files|Input/output error|RESOURCE_EXHAUSTED")
+
+
+class _DamagedError(C2PromptError):
+    def __init__(self, path: Path, kind: str) -> None:
+        super().__init__(f"{path} is damaged ({kind}).")
+        self.kind = kind
+
+
+class Checkpoint(NamedTuple):
+    rounds_done: int
+    state: PyTree
+    record: Any
+    memory: PyTree = None
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, keep: int | None = 2) -> None:
+        self._folder, self._keep = folder.absolute(), keep
+
+    def rounds(self) -> list[int]:
+        """Of the finished saves, the latest first."""
+        names = [entry.name for entry in self._folder.glob("round-*")]
+        return sorted((int(name[6:]) for name in names if re.fullmatch(r"round-[0-9]{4,}", name)), reverse=True)
+
+    def save(self, rounds_done: int, state: PyTree, record: Any, memory: PyTree = None) -> None:
+        arrays, remembered = (_named_arrays(tree) for tree in jax.device_get((state, [memory])))
+        checksums = {"checksum": checksum(arrays, record), "memory_checksum": checksum(remembered, None)}
+        notes = {"format": FORMAT, "record": record, **checksums}
+        try:
+            with _orbax() as (ocp, checkpointer):
+                trees = {
+                    name: ocp.args.StandardSave(tree)
+                    for name, tree in (("state", arrays), ("memory", remembered))
+                    if tree
+                }
+                items = ocp.args.Composite(**trees, notes=ocp.args.JsonSave(notes))
+                checkpointer.save(self._path(rounds_done), items, force=True)
+        except Exception as error:  # TensorStore reports a full disk as a ValueError.
+            self._remove_all_but([number for number in self.rounds() if number < rounds_done])
+            raise C2PromptError(f"Could not save a checkpoint in {self._folder}: {_explain(error)}") from error
+        self._remove_all_but([number for number in self.rounds() if number <= rounds_done][: self._keep])
+
+    def restore(self, template: PyTree, memory: PyTree = None) -> Checkpoint | None:
+        """The latest sound checkpoint, in the structure and shapes of `template`. None if there are no checkpoints."""
+        for number in self.rounds():
+            try:
+                return self.read(number, template, memory)
+            except _DamagedError as damage:
+                note(f"The checkpoint {self._path(number).name} is damaged ({damage.kind}), so it is skipped.")
+        if self.rounds() not in ([], [1]):
+            raise C2PromptError(
+                f"Every checkpoint in {self._folder} is damaged. Move that folder away to start the run again."
+            )
+        return None
+
+    def read(self, number: int, template: PyTree, memory: PyTree = None) -> Checkpoint:
+        try:
+            return self._read(number, template, memory)
+        except (C2PromptError, MemoryError):
+            raise
+        except Exception as error:  # Damage shows as whatever the reader of the damaged file raises.
+            if reason := _NOT_DAMAGE.search(str(error)):
+                raise C2PromptError(f"Could not read {self._path(number)}: {reason[0]}.") from error
+            raise _DamagedError(self._path(number), type(error).__name__) from error
+
+    def _read(self, number: int, template: PyTree, memory: PyTree) -> Checkpoint:
+        with _orbax() as (ocp, checkpointer):
+
+            def restore(item: str, arguments: Any) -> Any:
+                return checkpointer.restore(self._path(number), ocp.args.Composite(**{item: arguments}))[item]
+
+            def tree(item: str, like: PyTree, record: Any, kept_as: str) -> PyTree:
+                if not (wanted := named_leaves(like)):
+                    return like
+                # Read as it is stored, so that a sound checkpoint of another shape is not taken for a damaged one.
+                is_stored = (self._path(number) / item).exists()
+                arrays = _named_arrays(restore(item, ocp.args.StandardRestore())) if is_stored else {}
+                if checksum(arrays, record) != notes.get(kept_as, checksum({}, None)):
+                    raise ValueError("The checksum does not match.")
+                _require_fit(arrays, wanted, self._path(number))
+                return jax.tree.unflatten(jax.tree.structure(like), [jnp.asarray(arrays[name]) for name in wanted])
+
+            notes = restore("notes", ocp.args.JsonRestore())
+            require_known_format(notes, FORMAT, self._path(number))
+            state = tree("state", template, notes["record"], "checksum")
+            return Checkpoint(number, state, notes["record"], *tree("memory", [memory], None, "memory_checksum"))
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"round-{number:04}"
+
+    def _remove_all_but(self, numbers: list[int]) -> None:
+        if jax.process_index() == 0:
+            for entry in set(self._folder.glob("round-*")) - set(map(self._path, numbers)):
+                shutil.rmtree(entry, ignore_errors=True)
+
+
+def _require_fit(stored: dict[str, np.ndarray], wanted: dict[str, Any], path: Path) -> None:
+    def shape(arrays: dict[str, Any], name: str) -> str:
+        return f"{np.dtype(arrays[name].dtype)}{list(arrays[name].shape)}" if name in arrays else "absent"
+
+    if names := [name for name in {**wanted, **stored} if shape(stored, name) != shape(wanted, name)]:
+        differences = (f"{name} was {shape(stored, name)} and is now {shape(wanted, name)}" for name in names)
+        raise C2PromptError(
+            f"{path} is sound, but does not fit the state of the method or rule as it is now: {some(differences, 3)}. "
+            "Go back to the code that wrote it, or use a new work directory."
+        )
+
+
+def try_saving(workdir: os.PathLike[str]) -> None:
+    """Saves, restores and removes a small checkpoint, so that a file system that cannot shows before any long work."""
+    folder = Path(workdir, ".trial" if jax.process_count() > 1 else f".trial-{uuid.uuid4().hex[:8]}")
+    created = [above for above in folder.parents if not above.exists()]
+    state, trial = {"values": np.arange(6, dtype=np.float32)}, Checkpoints(folder)
+    try:
+        trial.save(1, state, None)
+        if jax.process_count() == 1:  # A shared folder may show other hosts a new file only later.
+            trial.read(1, state)
+    except C2PromptError as error:
+        raise C2PromptError(str(error).replace(str(folder), os.fspath(workdir), 1)) from error
+    finally:
+        if jax.process_index() == 0:
+            shutil.rmtree(folder, ignore_errors=True)
+            for above in created:
+                with suppress(OSError):
+                    above.rmdir()
+
+
+def _explain(error: Exception) -> str:
+    if "No space left" in str(error):
+        return "the disk is full."
+    if "acquire lock" in str(error):
+        return (
+            "its file system refuses the locks that TensorStore takes. "
+            "Use another folder, or have a Lustre file system mounted with `-o flock`."
+        )
+    if isinstance(error, OSError) and error.filename2:  # Only a rename names two files.
+        return (
+            f"its file system refuses to rename a folder ({error.strerror}), which Orbax does. Use another folder, or "
+            "for gcsfuse a bucket with a hierarchical namespace, or mount with `--rename-dir-limit=1000`."
+        )
+    return f"{first_line(error)}."
+
+
+def require_known_format(stored: dict[str, Any], known: int, path: Path) -> None:
+    if stored["format"] > known:
+        raise C2PromptError(
+            f"{path} has format {stored['format']}, and this release reads up to {known}. Upgrade c2prompt_jax."
+        )
+
+
+@contextmanager
+def _orbax() -> Iterator[tuple[Any, Any]]:
+    import orbax.checkpoint as ocp  # It takes seconds to import, and a run without a work directory never needs it.
+
+    # Orbax logs its failures with tracebacks, and they are reported here in plain words.
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+            yield ocp, checkpointer
+    finally:
+        logger.setLevel(level)
+
+
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _named_arrays(tree: PyTree) -> dict[str, np.ndarray]:
+    return {name: np.asarray(leaf) for name, leaf in named_leaves(tree).items()}
+
+
+def checksum(arrays: dict[str, np.ndarray], record: Any) -> str:
+    digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
+    for name in sorted(arrays):
+        digest.update(np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

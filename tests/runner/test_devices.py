@@ -1,0 +1,107 @@
+"""Several devices and hosts compute what one device does."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import jax
+import pytest
+
+from c2prompt_jax.store.checkpoints import Checkpoints
+from tests.toys import ROOT, assert_agree, launch, play, simulate, toy_config, toy_flags
+
+# Under SGD and without compensation, since Adam amplifies the rounding by which layouts differ.
+SETTINGS = {
+    "scenario.clients": 5,
+    "scenario.phases": 2,
+    "train.optimizer": "sgd",
+    "train.learning_rate": 0.01,
+    "train.augment": "flip",
+    "train.epochs": 3,
+    "method.lcdc": False,
+    "method.blocks": 7,
+    "evaluation.task_free": False,
+}
+
+
+def start(workdir, devices, *flags):
+    settings = [f"--config.{field}={value}" for field, value in SETTINGS.items()]
+    environment = {
+        "JAX_PLATFORMS": "cpu",
+        "XLA_FLAGS": f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count={devices}",
+    }
+    return launch(*toy_flags(), *settings, f"--workdir={workdir}", *flags, env=environment)
+
+
+def start_hosts(workdir):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        shared = f"--config.runtime.coordinator=127.0.0.1:{probe.getsockname()[1]}", "--config.runtime.processes=2"
+    return [
+        start(workdir, 1, *shared, "--config.runtime.host_timeout=10", f"--config.runtime.process_id={index}")
+        for index in (0, 1)
+    ]
+
+
+def finish(process):
+    output = process.communicate(timeout=600)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+@pytest.fixture(scope="module")
+def on_one_device():
+    simulation = simulate(toy_config(**SETTINGS))
+    state = play(simulation, 4)
+    return state.method, simulation.evaluate(state)["test"]["accuracy"]
+
+
+def assert_ends_alike(workdir, on_one_device):
+    state, accuracy = on_one_device
+    stored = Checkpoints(workdir / "checkpoints").restore(state).state
+    assert_agree((stored.pool, stored.heads), (state.pool, state.heads), 1e-3)  # Four rounds compound the rounding.
+    assert json.loads((workdir / "results.json").read_text())["accuracy"][-1] == accuracy
+
+
+def test_a_checkpoint_from_four_devices_resumes_on_eight(on_one_device, tmp_path):
+    assert "4 x cpu" in finish(start(tmp_path, 4, "--config.runtime.client_shards=4"))
+    assert_ends_alike(tmp_path, on_one_device)
+    (tmp_path / "results.json").unlink()
+    shutil.rmtree(tmp_path / "checkpoints/round-0004")
+    output = finish(start(tmp_path, 8, "--config.runtime.client_shards=2"))
+    assert "8 x cpu" in output
+    assert "Resuming after 3" in output
+    assert_ends_alike(tmp_path, on_one_device)
+
+
+def test_two_hosts_agree_and_survive_losing_one(on_one_device, tmp_path):
+    lead, other = start_hosts(tmp_path)
+    try:
+        while not (tmp_path / "checkpoints/round-0002").exists():
+            assert lead.poll() is None, lead.stdout.read()
+            time.sleep(0.005)
+        other.kill()
+        lead.communicate(timeout=120)
+        assert lead.returncode != 0
+        lead, other = start_hosts(tmp_path)
+        assert re.search("Resuming after [12] ", finish(lead))  # The loss may have come before that save was agreed.
+        assert "Round" not in finish(other)
+    finally:
+        lead.kill()
+        other.kill()
+    assert_ends_alike(tmp_path, jax.device_get(on_one_device))
+
+
+def test_baselines_and_bounds_on_a_mesh():
+    cases = ["ridge:class_incremental:federated", "fed_l2p:domains:federated", "linear:overlapping:alone"]
+    flags = f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=4"
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags}
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.sharded", *cases], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert done.stdout.count("{'clients': 2, 'batch': 2}") == len(cases), done.stderr

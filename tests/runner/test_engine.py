@@ -1,0 +1,149 @@
+"""The engine computes what a plain loop over clients would, however it is asked to execute."""
+
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import c2prompt_jax as c2
+from c2prompt_jax.backends.journal import Journal
+from c2prompt_jax.backends.vmap.backend import VmappedClients
+from c2prompt_jax.backends.vmap.batches import draw_schedule
+from c2prompt_jax.base.seeds import random_for
+from c2prompt_jax.methods.interface import Objective, Recipe, pytree
+from tests.toys import assert_agree, play, simulate, toy_config
+
+
+def uneven_data():
+    """Classes of unlike sizes, so that the clients differ in their numbers of steps."""
+    random, labels = np.random.default_rng(0), np.repeat(np.arange(7), [10, 20, 30, 50, 80, 120, 170])
+    return c2.Arrays(
+        (random.integers(0, 100, (len(labels), 12, 12, 3)) + 20 * labels[:, None, None, None]).astype(np.uint8), labels
+    )
+
+
+def images_of(simulation, client):
+    stock, (store, _, form, shape) = simulation.device_cache.stock[client], simulation.experiment.data.training_images
+    return store.load(stock.rows, form, shape) / np.float32(255), stock
+
+
+def test_a_vmapped_round_agrees_with_a_plain_loop():
+    """The loop follows the method's description: whole passes, the whole pool mixed, no padding and no sharing."""
+    sgd = {"train__optimizer": "sgd", "train__learning_rate": 0.05, "train__augment": "flip", "train__epochs": 5}
+    simulation = simulate(toy_config(**sgd, runtime__client_chunk=2, runtime__micro_batch=4), data=uneven_data())
+    state, now = play(simulation, 1).method, simulation.timeline.round(1)
+    clients = VmappedClients(simulation.device_cache, simulation.federation, now, Journal())
+    _, uploads = simulation.server.method.train(state, now, clients)
+    backbone, sizes = simulation.frozen.backbone, [len(stock.rows) for stock in simulation.device_cache.stock.values()]
+    assert len({-(-size // 11) for size in sizes}) > 1
+
+    def model(params, task, pixels, tokens):
+        mixed = {
+            name: jnp.tensordot(state.relations, state.pool[name].at[task].set(params["prompts"][name]), 1)[:3]
+            for name in "KAP"
+        }
+        attended = backbone.finish(backbone.embed(pixels), 0)[:, None, None, None] * mixed["A"]
+        alpha = optax.cosine_similarity(attended, mixed["K"][None])
+        prompts = jnp.einsum("bten,tenld->ebld", alpha, mixed["P"]) / 3
+        features = backbone.finish(
+            jnp.concatenate([backbone.embed(pixels), tokens], 1), 0, {5: prompts[0], 6: prompts[1]}
+        )
+        return features @ params["head"]["weight"].T + params["head"]["bias"], alpha[:, task]
+
+    @jax.jit
+    def example_gradient(params, start, task, pixels, tokens, label, mean_weight, distillation_weight):
+        def loss(params):
+            (logits, alpha), (teacher, _) = (model(p, task, pixels[None], tokens[None]) for p in (params, start))
+            student, taught = (
+                jax.nn.log_softmax(jnp.delete(z[0], label, assume_unique_indices=True) / 3) for z in (logits, teacher)
+            )
+            divergence = 9 * (jnp.exp(taught) * (taught - student)).sum()
+            return distillation_weight * divergence - mean_weight * jax.nn.log_softmax(logits[0])[label], alpha[0]
+
+        return jax.grad(loss, has_aux=True)(params)
+
+    with_tokens = random_for(0, "training with tokens", 1).uniform(size=100) < 0.5
+    for client in range(3):
+        pixels, stock = images_of(simulation, client)
+        params = start = jax.tree.map(
+            lambda leaf, row=client: np.asarray(leaf[row]), {"prompts": state.pool, "head": state.heads}
+        )
+        schedule = draw_schedule((0, "training", 1, client), stock.shapes, simulation.federation.train, 11, 5)
+        histogram = np.zeros(uploads.histograms.shape[1:])
+        for step, (positions, flips, _) in enumerate(zip(*schedule, strict=True)):
+            positions = positions[positions >= 0]
+            weights = np.exp(1 - np.asarray(state.self_relation)[client, stock.labels[positions]])
+            current = params
+            for position, flip, weight in zip(positions, flips, weights / weights.sum(), strict=False):
+                label, image = stock.labels[position], pixels[position, :, ::-1] if flip else pixels[position]
+                tokens = np.asarray(state.compensation)[client, label, : 3 * with_tokens[step]]
+                gradient, alpha = example_gradient(
+                    current, start, client, image, tokens, label, 1 / len(positions), weight
+                )
+                params = jax.tree.map(lambda value, slope: value - 0.05 * np.asarray(slope), params, gradient)
+                histogram[..., simulation.timeline.task_classes[client, label]] += alpha / 5
+        found = jax.tree.map(lambda leaf, row=client: leaf[row], {"prompts": uploads.prompts, "head": uploads.heads})
+        assert_agree(*(jax.tree.map(np.subtract, trained, start) for trained in (found, params)), 2e-4)
+        assert_agree(uploads.histograms[client], histogram)
+
+
+@pytree
+class Regression(Objective):
+    def terms(self, backbone, params, own, batch):
+        return {"error": jnp.square(batch.pixels.mean((1, 2)) @ params - batch.labels)}, batch.mask.sum()
+
+
+def test_padded_steps_leave_adam_alone():
+    simulation = simulate(toy_config("powder", runtime__client_chunk=3, runtime__keep_gb=0), data=uneven_data())
+    clients = VmappedClients(simulation.device_cache, simulation.federation, simulation.timeline.round(0), Journal())
+    trained = clients.minimise("fit", Regression(), np.zeros((3, 3), np.float32), Recipe("adam", 0.1, 9))
+    for client in range(3):
+        pixels, stock = images_of(simulation, client)
+        params, mean, square = np.zeros((3, 3))
+        for step, positions in enumerate(
+            draw_schedule((0, "fit", 0, client), stock.shapes, simulation.federation.train, 11, 9).positions, 1
+        ):
+            inputs, labels = pixels[positions[positions >= 0]].mean((1, 2)), stock.labels[positions[positions >= 0]]
+            gradient = 2 * (inputs @ params - labels) @ inputs / len(labels)
+            mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
+            params = params - 0.1 * mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
+        assert_agree(trained.params[client], params)
+        assert trained.tally[client] == 9 * len(pixels)
+
+
+def test_kept_views_and_chunks_change_nothing():
+    shared = {"train__optimizer": "sgd", "train__learning_rate": 0.05, "train__augment": "flip", "train__epochs": 5}
+    kept = simulate(toy_config(**shared, runtime__client_chunk=2, runtime__micro_batch=4), data=uneven_data())
+    streamed = simulate(toy_config(**shared, runtime__client_chunk=3, runtime__keep_gb=0), data=uneven_data())
+    assert (len(kept.execution.kept), len(streamed.execution.kept)) == (4, 0)
+    states = [play(simulation, 3) for simulation in (kept, streamed)]
+    # Compensation tokens are trained by Adam, which amplifies rounding.
+    assert_agree(*((state.method.pool, state.method.heads, state.method.relations) for state in states), 1e-3)
+    assert_agree(*(state.method.class_moments for state in states))
+
+
+def test_nothing_compiles_after_the_second_phase(caplog):
+    simulation = simulate(toy_config(scenario__phases=4))
+    state, compiled = simulation.init(), []
+    for _ in range(4):
+        caplog.clear()
+        with jax.log_compiles(), caplog.at_level(logging.WARNING):
+            state = simulation.round(simulation.round(state)[0])[0]
+            simulation.evaluate(state)
+        compiled.append([record.message[:80] for record in caplog.records if record.message.startswith("Compiling")])
+    assert compiled[0]
+    assert compiled[2:] == [[], []]
+
+
+def test_weights_are_in_no_state():
+    simulation = simulate(toy_config())
+    weight_shapes = {leaf.shape for leaf in jax.tree.leaves(simulation.frozen.backbone.blocks)}
+    assert weight_shapes.isdisjoint(leaf.shape for leaf in jax.tree.leaves(simulation.init().method))
+
+
+def test_a_non_finite_loss_names_its_source():
+    with pytest.raises(c2.C2PromptError, match=r"loss of client \d is not finite, during training in round 0"):
+        c2.run(toy_config(train__learning_rate=1e38))
