@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from c2prompt_jax.base.errors import C2PromptError
     from c2prompt_jax.config import base_config, get_config
     from c2prompt_jax.data.own.arrays import Arrays
-    from c2prompt_jax.federation.server import RunState
+    from c2prompt_jax.federation.state import RunState
     from c2prompt_jax.inference.model import Model
     from c2prompt_jax.runner.engine import RoundLog
     from c2prompt_jax.runner.recording import Recording, Replay
@@ -63,7 +63,7 @@ _HOMES = {
     "Replay": "runner.recording",
     "Result": "runner.results",
     "RoundLog": "runner.engine",
-    "RunState": "federation.server",
+    "RunState": "federation.state",
     "Simulation": "runner.simulation",
     "fork": "runner.run",
     "base_config": "config",

@@ -126,6 +126,15 @@ class Rule:
 Aggregator = Rule | Callable[[Uploads], PyTree]
 
 
+def has_prompts_and_head(params: PyTree) -> bool:
+    return isinstance(params, dict) and {"prompts", "head"} <= params.keys()
+
+
+def prompts_and_head(params: PyTree) -> tuple[PyTree, PyTree]:
+    """Trained parameters as a rule sees them. Any pytree but a dict of these two names is all prompts."""
+    return (params["prompts"], params["head"]) if has_prompts_and_head(params) else (params, None)
+
+
 def name_of(rule: Any) -> str:
     if isinstance(rule, Rule):
         return rule.name or name_of(rule.update)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from c2prompt_jax.methods.interface import TRAINING, Round
+from c2prompt_jax.methods.requests import TRAINING, Request
 
 
 @dataclass
@@ -19,6 +19,19 @@ class Journal:
     losses: list[dict[str, Any]] = field(default_factory=list)  # One entry for each purpose and client.
     seconds: dict[str, float] = field(default_factory=dict)  # Of the clients' work, by purpose.
 
+    def spent(self, purpose: str, seconds: float) -> None:
+        self.seconds[purpose] = self.seconds.get(purpose, 0) + seconds
+
+    def log(self, request: Request, client: int, terms: dict[str, np.ndarray]) -> float:
+        """Records a client's losses by step, and returns the mean of their sum."""
+        total = np.sum(list(terms.values()), axis=0)
+        by_step = {
+            name: [float(f"{value:.6g}") for value in values] for name, values in {"loss": total, **terms}.items()
+        }
+        where = {"round": request.now.number, "purpose": request.purpose, "client": client}
+        self.losses.append({**where, "task": int(request.now.task_ids[client]), **by_step})
+        return float(total.mean())
+
     def summary(self) -> dict[str, Any]:
         losses = [loss for entry in self.losses if entry["purpose"] == TRAINING for loss in entry["loss"]]
         return {
@@ -27,18 +40,3 @@ class Journal:
             "bytes_up": self.bytes_up,
             "bytes_down": self.bytes_down,
         }
-
-
-class Ledger:
-    """The part of `methods.interface.Clients` that needs no images."""
-
-    def __init__(self, now: Round, journal: Journal) -> None:
-        self._now, self._journal = now, journal
-
-    def count_traffic(self, up: int = 0, down: int = 0, who: np.ndarray | None = None) -> None:
-        count = int(self._taking_part(who).sum())
-        self._journal.bytes_up += count * int(up)
-        self._journal.bytes_down += count * int(down)
-
-    def _taking_part(self, who: np.ndarray | None) -> np.ndarray:
-        return self._now.active if who is None else who & self._now.active

@@ -1,6 +1,7 @@
-"""Stands in for the clients without training them, to learn the shapes and the traffic of a run in advance."""
+"""A backend that answers with the right shapes and trains nothing, to check and to price a run in advance."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -9,65 +10,79 @@ import numpy as np
 from jax import ShapeDtypeStruct as Shape
 
 from c2prompt_jax.backbone.vit import Architecture, Backbone
-from c2prompt_jax.backends.journal import Journal, Ledger
-from c2prompt_jax.base.arrays import PyTree, take
-from c2prompt_jax.methods.interface import Batch, Federation, LabelTokens, Objective, Recipe, Round, Trained
+from c2prompt_jax.base.arrays import PyTree
+from c2prompt_jax.methods.context import Federation
+from c2prompt_jax.methods.objective import Batch
+from c2prompt_jax.methods.requests import Map, Mapped, Minimise, OverImages, Pool, Reply, Request, Trained
 
 
-def example_batch(shape: Architecture, classes: int) -> Batch:
+def example_batch(shape: Architecture, classes: int, views: int = 0) -> Batch:
     """The shapes of a batch of one image, to trace a function with."""
+    image, key = (shape.image_size, shape.image_size, 3), _key_type()
     columns: Any = {
-        "pixels": Shape((1, shape.image_size, shape.image_size, 3), np.float32),
+        "pixels": Shape((1, *image), np.float32),
         "hidden": Shape((1, shape.tokens, shape.width), np.float32),
         "query": Shape((1, shape.width), np.float32),
         "labels": Shape((1,), np.int32),
         "mask": Shape((1,), bool),
         "class_mask": Shape((classes,), bool),
+        "classes": Shape((classes,), np.int32),
+        "labelled": Shape((1,), bool),
+        "views": Shape((1, views, *image), np.float32) if views else None,
+        "keys": Shape((1,), key),
+        "key": Shape((), key),
+        "step": Shape((), np.int32),
     }
     return Batch(**columns)
 
 
-class RehearsedClients(Ledger):
-    """Implements `methods.interface.Clients`. Every sum is zero, and parameters come back as they were."""
+def _key_type() -> Any:
+    return jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")).dtype
 
-    def __init__(self, backbone: Backbone, federation: Federation, now: Round, journal: Journal) -> None:
-        super().__init__(now, journal)
-        self._backbone, self._federation = backbone, federation
 
-    def sum(
-        self,
-        purpose: str,
-        function: Callable[..., PyTree],
-        own: PyTree = None,
-        who: np.ndarray | None = None,
-        combine: Callable[[PyTree, PyTree], PyTree] | None = None,
-        arriving: bool = False,
-    ) -> PyTree:
-        return self._zeros(lambda backbone, batch: function(backbone, take(own, 0), batch), (self._federation.clients,))
+def one_client(tree: PyTree) -> PyTree:
+    """The shapes of one client's part of values that have the client axis first."""
+    return jax.tree.map(lambda leaf: Shape(np.shape(leaf)[1:], jnp.result_type(leaf)), tree)
 
-    def pool(
-        self, purpose: str, function: Callable[..., PyTree], own: PyTree = None, who: np.ndarray | None = None
-    ) -> PyTree:
-        return self._zeros(lambda backbone, batch: function(backbone, take(own, 0), batch), ())
 
-    def minimise(
-        self,
-        purpose: str,
-        objective: Objective,
-        params: PyTree,
-        recipe: Recipe,
-        own: PyTree = None,
-        who: np.ndarray | None = None,
-        label_tokens: LabelTokens | None = None,
-    ) -> Trained:
-        def tally(backbone: Backbone, batch: Batch) -> PyTree:
-            start, first_own = take(jax.tree.map(jnp.asarray, (params, own)), 0)
-            taught = batch._replace(targets=objective.teach(backbone, start, first_own, batch))
-            return objective.terms(backbone, start, first_own, taught)[1]
+@dataclass
+class ShapesBackend:
+    """Every sum is zero, and parameters come back as they were. It keeps the requests that it was given."""
 
-        return Trained(params, self._zeros(tally, (self._federation.clients,)), jnp.zeros(self._federation.clients))
+    federation: Federation
+    requests: list[Request] = field(default_factory=list)
 
-    def _zeros(self, function: Callable[[Backbone, Batch], PyTree], leading: tuple[int, ...]) -> PyTree:
-        batch = example_batch(self._backbone.architecture, self._federation.class_mask.shape[1])
-        shapes = jax.eval_shape(function, self._backbone, batch)
-        return jax.tree.map(lambda leaf: np.zeros((*leading, *leaf.shape), leaf.dtype), shapes)
+    def answer(self, request: Request) -> Reply:
+        self.requests.append(request)
+        return Reply(self.blank_result(request), request.who)
+
+    def blank_result(self, request: Request) -> PyTree:
+        clients = len(request.who)
+        if isinstance(request, Minimise):
+            return self._untrained(request)
+        assert isinstance(request, OverImages)
+        shapes = self._shapes(lambda *arguments: request.function(*arguments), request.own)
+        if isinstance(request, Map):
+            images = request.now.class_counts.sum(1) * request.who
+            mask: Any = np.arange(max(1, images.max())) < images[:, None]
+            return Mapped(jax.tree.map(lambda leaf: np.zeros(mask.shape + leaf.shape[1:], leaf.dtype), shapes), mask)
+        return _zeros(shapes, () if isinstance(request, Pool) else (clients,))
+
+    def _untrained(self, request: Minimise) -> Trained:
+        def tally(backbone: Backbone, values: tuple[PyTree, PyTree], batch: Batch) -> PyTree:
+            taught = batch._replace(targets=request.objective.teach(backbone, *values, batch))
+            return request.objective.terms(backbone, *values, taught)[1]
+
+        clients = len(request.who)
+        tallies = _zeros(self._shapes(tally, (request.params, request.own), request.views), (clients,))
+        params = request.params if request.update_weights is None else _zeros(one_client(request.params), ())
+        return Trained(params, tallies, jnp.zeros(clients))
+
+    def _shapes(self, function: Callable[[Backbone, PyTree, Batch], PyTree], own: PyTree, views: int = 0) -> PyTree:
+        backbone = self.federation.backbone
+        batch = example_batch(backbone.architecture, self.federation.class_mask.shape[1], views)
+        return jax.eval_shape(function, backbone, one_client(own), batch)
+
+
+def _zeros(shapes: PyTree, leading: tuple[int, ...]) -> PyTree:
+    return jax.tree.map(lambda leaf: np.zeros((*leading, *leaf.shape), leaf.dtype), shapes)

@@ -6,11 +6,13 @@ C real classes    Y classes of one task     J phases
 E prompted blocks N components of a slot    L tokens of a prompt
 """
 
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 Array = jax.Array
 PyTree = Any
@@ -92,3 +94,33 @@ def count_values(tree: PyTree) -> int:
 
 def size_in_bytes(tree: PyTree) -> int:
     return sum(int(leaf.size) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+Class = TypeVar("Class")
+STATIC = {"static": True}
+
+
+@dataclass_transform(frozen_default=True)
+def pytree(cls: type[Class]) -> type[Class]:
+    """Makes a frozen dataclass that JAX can map over. Fields with `metadata=STATIC` are part of the program."""
+    return jax.tree_util.register_dataclass(dataclass(frozen=True)(cls))
+
+
+def outputs_that_read(program: Any, inputs: list[int]) -> list[bool]:
+    """For each leaf that a traced function returns, whether it may depend on the given input leaves."""
+    reached = {id(program.jaxpr.invars[index]) for index in inputs}
+    for step in program.jaxpr.eqns:
+        if any(id(variable) in reached for variable in step.invars):
+            reached.update(map(id, step.outvars))
+    return [id(variable) in reached for variable in program.jaxpr.outvars]
+
+
+def for_each(count: int, tree: PyTree) -> PyTree:
+    """Gives every leaf a leading axis of `count` equal rows, without copying it."""
+    return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (count, *np.shape(leaf))), tree)
+
+
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in jax.tree.leaves_with_path(tree)
+    }

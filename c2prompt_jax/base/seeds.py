@@ -11,3 +11,8 @@ def random_for(seed: int, purpose: str, *position: int) -> np.random.RandomState
     `RandomState` is the generator whose streams NumPy promises never to change, so a run resumes under any version.
     """
     return np.random.RandomState([seed, zlib.crc32(purpose.encode()), *position])
+
+
+def key_data_for(seed: int, purpose: str, *position: int) -> np.ndarray:
+    """The two words of a JAX random key for one purpose at one position."""
+    return random_for(seed, f"{purpose} key", *position).randint(2**32, size=2, dtype=np.uint32)

@@ -39,15 +39,29 @@ class BackboneSettings:
     pixel_std: tuple[Positive, Positive, Positive] | None = None
 
 
+class OwnOptimizer(str):
+    """A user's Optax transformation, or function from a learning rate to one, as a config holds it.
+
+    The text names it by its fingerprint, and is all that a run stores. Read back from there, it has no `source`.
+    """
+
+    source: Any = None
+
+
 @dataclass(frozen=True)
 class TrainSettings:
     epochs: Epochs = 10
     batch_size: Count = 64
-    optimizer: Literal["adam", "sgd"] = "adam"
+    optimizer: Literal["adam", "adamw", "sgd"] = "adam"
     learning_rate: Positive = 0.005
     augment: Literal["none", "flip", "crop"] = "crop"
     crop_area: Range = (0.08, 1.0)
     crop_aspect: Range = (3 / 4, 4 / 3)
+    weight_decay: NonNegative | None = None
+    momentum: PartShare | None = None
+    clip_norm: Positive | None = None
+    schedule: Literal["constant", "cosine"] = "constant"
+    warmup: PartShare = 0.0
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from c2prompt_jax.cli.flags import Parser, add_config_flags, parse_with_config, 
 from c2prompt_jax.data.catalogue import Split
 
 if TYPE_CHECKING:
+    from c2prompt_jax.backends.prepared_data import PreparedData
     from c2prompt_jax.runner.engine import Engine
-    from c2prompt_jax.runner.preparation import PreparedData
 
 
 def main(arguments: list[str]) -> None:

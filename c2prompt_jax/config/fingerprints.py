@@ -1,4 +1,8 @@
-"""Tells whether a user's function is still the one that a work directory was started with."""
+"""Tells whether a user's code is still the code that a work directory was started with.
+
+Stored fingerprints also describe whatever the user's code takes from this package. So that moving or extending our
+code changes none of them, `released_names.json` fixes those descriptions, and nothing else of ours counts.
+"""
 
 import dataclasses
 import dis
@@ -12,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
+from importlib import resources
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -22,10 +27,17 @@ from ml_collections import ConfigDict
 
 from c2prompt_jax import methods
 from c2prompt_jax.aggregation.interface import Rule, name_of
-from c2prompt_jax.base import arrays
+from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.config.rule_choice import RuleChoice
+from c2prompt_jax.methods.registry import is_users
 
 _PLAIN = (bool, int, float, complex, str, bytes, range, slice, Enum, PurePath, np.dtype)
+_RELEASED = json.loads(resources.files(__package__).joinpath("released_names.json").read_text())
+
+
+@dataclasses.dataclass(frozen=True)
+class _Described:
+    description: Any
 
 
 def describe_choice(choice: RuleChoice) -> dict[str, str] | None:
@@ -35,23 +47,37 @@ def describe_choice(choice: RuleChoice) -> dict[str, str] | None:
 
 def describe_method(name: str) -> dict[str, str] | None:
     """Of a user's method. Ours may be upgraded without making a new experiment."""
-    return None if name in methods.NAMES else describe_rule(methods.find(name))
+    return describe_rule(methods.find(name)) if is_users(name) else None
+
+
+def require_same_owner(manifest: Mapping[str, Any]) -> None:
+    """A user's method may have the name of a built-in, and a stored run must not be opened with the other one."""
+    name, was_users = manifest["config"]["method"]["name"], manifest.get("method") is not None
+    if was_users and name in methods.NAMES and not is_users(name):
+        raise C2PromptError(f"This run is of your own method {name}, not the built-in. It must be imported first.")
+    if is_users(name) and not was_users:
+        raise C2PromptError(f"This run is of the built-in method {name}. Open it without importing your own {name}.")
 
 
 def describe_rule(rule: Any) -> dict[str, str] | None:
     """Its name, and a checksum of its source, its settings, and the user's own functions and constants that it uses."""
     if rule is None:
         return None
-    checksum = hashlib.sha256(json.dumps(_describe(rule, ())).encode()).hexdigest()
-    return {"name": name_of(rule), "fingerprint": checksum}
+    return {"name": name_of(rule), "fingerprint": fingerprint_of(rule)}
 
 
-def _describe(value: Any, above: tuple[int, ...]) -> Any:
+def fingerprint_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(_describe(value, ())).encode()).hexdigest()
+
+
+def _describe(value: Any, above: tuple[Any, ...]) -> Any:
+    if isinstance(value, _Described):
+        return value.description
     if value is None or isinstance(value, _PLAIN):
         return repr(value)
-    if id(value) in above:
+    if any(value is outer for outer in above):
         return "cycle"
-    describe = partial(_describe, above=(*above, id(value)))
+    describe = partial(_describe, above=(*above, value))
     if isinstance(value, Rule):
         return describe(value._recipe or vars(value))
     if isinstance(value, jax.core.Tracer):
@@ -71,7 +97,7 @@ def _describe(value: Any, above: tuple[int, ...]) -> Any:
     if isinstance(value, MethodType):
         return describe([value.__func__, value.__self__])
     if isinstance(value, FunctionType):
-        return _describe_function(value, describe)
+        return _describe_function(value, describe, above)
     if inspect.ismodule(value):
         return value.__name__
     return describe(value.__wrapped__) if hasattr(value, "__wrapped__") else _describe_object(value, describe)
@@ -87,7 +113,11 @@ def _describe_object(value: Any, describe: Callable[[Any], Any]) -> Any:
         members |= _attributes(kind)
     if not (members or dataclasses.is_dataclass(kind) or issubclass(kind, tuple | Namespace | SimpleNamespace)):
         return [kind.__qualname__, getattr(value, "__name__", None)]
-    members |= {name: item for name, item in inspect.getmembers(kind) if name[0] != "_" and isinstance(item, _PLAIN)}
+    members |= {
+        name: item
+        for name, item in inspect.getmembers(kind)
+        if name[0] != "_" and isinstance(item, _PLAIN) and not _is_ours_since_release(kind, name)
+    }
     if value is not kind:
         names = [
             *getattr(value, "__dict__", ()),
@@ -109,7 +139,7 @@ def _attributes(kind: type) -> dict[str, Any]:
     return {name: getattr(item, inner[type(item)]) if type(item) in inner else item for name, item in found.items()}
 
 
-def _describe_function(function: FunctionType, describe: Callable[[Any], Any]) -> Any:
+def _describe_function(function: FunctionType, describe: Callable[[Any], Any], above: tuple[Any, ...]) -> Any:
     captured = []
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The variable has no value yet.
@@ -123,18 +153,27 @@ def _describe_function(function: FunctionType, describe: Callable[[Any], Any]) -
         if not _is_installed(getattr(module, "__file__", None)):
             used |= {
                 f"{module.__name__}.{name}": member
-                for name, member in _members(module).items()
+                for name, member in _members(module, above).items()
                 if name in _names(function.__code__)
             }
     return [_source(function), describe([function.__defaults__, function.__kwdefaults__, captured, used])]
 
 
-def _members(module: ModuleType) -> dict[str, Any]:
-    """Stored fingerprints, from a checkout, count these names of `aggregation` and no others."""
-    if module.__name__ != "c2prompt_jax.aggregation":
+def _is_ours_since_release(kind: type, attribute: str) -> bool:
+    owner = next((base for base in kind.__mro__ if attribute in vars(base)), kind)
+    return owner.__module__.startswith("c2prompt_jax.") and attribute not in _RELEASED["class_attributes"]
+
+
+def _members(module: ModuleType, above: tuple[Any, ...]) -> dict[str, Any]:
+    """`above` holds what is being described, the outermost first."""
+    if not module.__name__.startswith("c2prompt_jax."):
         return vars(module)
-    ours = {name: vars(module)[name] for name in ("Uploads", "class_aware_weights", "mix")}
-    return ours | {"jax": jax, "jnp": jax.numpy, "partial": partial, "einsum": arrays.einsum, "unit": arrays.unit}
+    released = dict(_RELEASED["modules"].get(module.__name__, {}))
+    if module is methods:  # Subclassing a built-in made its modules attributes of `methods`.
+        bases = [base.__module__ for base in getattr(above[0], "__mro__", ())] if above else []
+        for built_in in (name.rpartition(".")[2] for name in bases if name.startswith(methods.__name__)):
+            released |= {name: f"{methods.__name__}.{name}" for name in _RELEASED["loaded_with"].get(built_in, ())}
+    return {name: _Described(description) for name, description in released.items()}
 
 
 def _source(function: FunctionType) -> Any:

@@ -23,6 +23,7 @@ from c2prompt_jax.base.settings import (
     Settings,
     TrainSettings,
 )
+from c2prompt_jax.config.optimizer_choice import parse_train
 from c2prompt_jax.config.rule_choice import RuleChoice
 from c2prompt_jax.methods import Method
 
@@ -52,8 +53,9 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> Settings:
     method = values.get("method", {}).get("name", "c2prompt")
     scenario = values.get("scenario", {}).get("name", "overlapping")
     defaults = _defaults(method, scenario)
-    sections = {
-        name: parse_section(section, {**defaults[name], **values.get(name, {})}, name)
+    given = {name: {**section, **values.get(name, {})} for name, section in defaults.items()}
+    sections: dict[str, Any] = {
+        name: parse_train(given[name]) if name == "train" else parse_section(section, given[name], name)
         for name, section in _sections(method, scenario).items()
     }
     if not methods.find(method).trains:

@@ -35,6 +35,10 @@ class JoinedStore:
     first_size: int
 
     @property
+    def names(self) -> list[str]:
+        return [*self.first.names, *self.second.names]
+
+    @property
     def cached_bytes(self) -> int:
         return self.first.cached_bytes + self.second.cached_bytes
 

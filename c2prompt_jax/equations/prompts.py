@@ -15,6 +15,8 @@ from c2prompt_jax.base.arrays import Array, PyTree, einsum, length, shares, take
 
 Slots = dict[str, Array]
 
+_DEPENDENT_BELOW = 1e-3  # A singular value, as a share of the largest.
+
 
 class Mixture(NamedTuple):
     """The mixed slots that a task draws on. The task's own comes first."""
@@ -29,16 +31,13 @@ def empty_pool(tasks: int, blocks: int, components: int, tokens: int, width: int
     return {"K": vectors, "A": vectors, "P": jnp.zeros((tasks, blocks, components, tokens, width), jnp.float32)}
 
 
-def add_slots(pool: Slots, noise: PyTree, new: np.ndarray) -> Slots:
+def add_slots(pool: Slots, noise: PyTree, new: np.ndarray, stable: bool = True) -> Slots:
     """Fills the slots marked `new` [T] with unit components orthogonal to those of all earlier tasks.
 
     Once the components outnumber the dimensions, a slot is only orthogonal within itself.
-    `noise` is Gaussian, in the pool's shapes.
+    `noise` is Gaussian, in the pool's shapes. Unless `stable`, rounding decides part of the draw wherever earlier
+    components are linearly dependent, as it did in the runs that the first release started.
     """
-
-    def orthonormal(rows: np.ndarray) -> np.ndarray:
-        # In NumPy, since concurrent batched factorisations can deadlock JAX's CPU thread pool.
-        return np.linalg.qr(rows.mT)[0].mT
 
     def fill(stored: Array, random: np.ndarray) -> Array:
         slots = np.array(stored)
@@ -47,12 +46,29 @@ def add_slots(pool: Slots, noise: PyTree, new: np.ndarray) -> Slots:
         blocks, components, dimensions = vectors.shape[1:]
         fits = np.arange(len(slots)) < dimensions // components
         if count := np.flatnonzero(new & fits).max(initial=-1) + 1:
-            jointly = orthonormal(vectors[:count].swapaxes(0, 1).reshape(blocks, -1, dimensions))
-            vectors[new & fits] = jointly.reshape(blocks, count, components, -1).swapaxes(0, 1)[new[:count]]
-        vectors[new & ~fits] = orthonormal(vectors[new & ~fits])
+            is_new = np.repeat(new[:count], components)
+            for block in range(blocks):
+                drawn = _orthonormal_to_others(vectors[:count, block].reshape(-1, dimensions), is_new, stable)
+                vectors[new & fits, block] = drawn.reshape(-1, components, dimensions)
+        vectors[new & ~fits] = _orthonormal(vectors[new & ~fits])
         return jnp.asarray(slots)
 
     return jax.tree.map(fill, pool, noise)
+
+
+def _orthonormal(rows: np.ndarray) -> np.ndarray:
+    # In NumPy, since concurrent batched factorisations can deadlock JAX's CPU thread pool.
+    return np.linalg.qr(rows.mT)[0].mT
+
+
+def _orthonormal_to_others(rows: np.ndarray, is_new: np.ndarray, stable: bool) -> np.ndarray:
+    """The new rows of [M, V]. QR would complete dependent old rows with directions made of rounding errors."""
+    if stable and not is_new.all():
+        _, lengths, directions = np.linalg.svd(rows[~is_new].astype(float), full_matrices=False)
+        if not (spanned := lengths > _DEPENDENT_BELOW * lengths[0]).all():
+            drawn, basis = rows[is_new].astype(float), directions[spanned]
+            return _orthonormal(drawn - drawn @ basis.T @ basis)
+    return _orthonormal(rows)[is_new]
 
 
 @jax.jit

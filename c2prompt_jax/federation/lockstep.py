@@ -1,85 +1,162 @@
-"""Lets several independent federations share the engine's operations, so that their clients are vmapped together.
+"""Plays a round of several independent federations together, so that their clients are vmapped as one.
 
-Methods are pure, so no threads are needed. Each federation's round runs until it asks for an operation. The requests
-are joined along the client axis and answered at once, and each round is replayed with its answers so far.
+Each federation's round runs in a thread, which waits whenever it makes a request. Requests of the same kind are joined
+along the client axis and answered at once. Only one thread runs at any time, and always in the same order.
 """
 
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from contextvars import copy_context
+from dataclasses import fields, replace
+from queue import SimpleQueue
+from threading import Thread
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
-from c2prompt_jax.backends.vmap.steps import as_pytree
-from c2prompt_jax.base.arrays import Array, PyTree, take
-from c2prompt_jax.methods.interface import Batch, Clients, LabelTokens, Objective, Recipe, Round, pytree
+from c2prompt_jax.base.arrays import Array, PyTree, for_each, pytree, take
+from c2prompt_jax.methods.objective import Batch, Objective
+from c2prompt_jax.methods.requests import Backend, Minimise, Pool, Reply, Request
 from c2prompt_jax.scenarios.timeline import Timeline
 
 if TYPE_CHECKING:
     from c2prompt_jax.backbone.vit import Backbone
 
+_MOST_THREADS = 256
+_MASKS = ("who", "unlabelled")
+
 
 class Player(NamedTuple):
-    clients: np.ndarray  # Its clients' numbers among all players' clients.
-    play: Callable[[Callable[[Round], Clients]], Any]
+    """One federation's round."""
+
+    clients: np.ndarray  # Its clients' numbers among those of all federations.
+    play: Callable[[Backend], Any]
 
 
-class _Unanswered(Exception):  # noqa: N818
-    def __init__(self, kind: tuple[Any, ...], shared: PyTree, by_client: dict[str, PyTree]) -> None:
-        self.kind, self.shared, self.by_client = kind, shared, by_client
+def play_together(players: list[Player], backend: Backend, timeline: Timeline) -> list[Any]:
+    """What each player's `play` returns. `backend` and `timeline` are those of all players' clients together."""
+    groups = (players[start : start + _MOST_THREADS] for start in range(0, len(players), _MOST_THREADS))
+    return [outcome for group in groups for outcome in _play_group(group, backend, timeline)]
 
 
-class _Replay:
-    """Implements `methods.interface.Clients` from a list of answers."""
+def _play_group(players: list[Player], backend: Backend, timeline: Timeline) -> list[Any]:
+    rounds = [_PausedRound(player) for player in players]
+    try:
+        for paused in rounds:
+            paused.start()
+        while waiting := [paused for paused in rounds if paused.kind]:
+            # The phase that ends comes first, while its images are still on the devices.
+            first = min(waiting, key=lambda paused: (paused.request.now.number, paused.replies))
+            alike = [paused for paused in waiting if paused.kind == first.kind]
+            reply = backend.answer(_joined_request(alike, timeline))
+            for paused in alike:
+                paused.resume(_own_part(reply, paused))
+        return [paused.outcome for paused in rounds]
+    finally:
+        for paused in rounds:
+            paused.abandon()
 
-    def __init__(self, answers: Any, now: Round) -> None:
-        self._answers, self._now = answers, now
 
-    def count_traffic(self, up: int = 0, down: int = 0, who: np.ndarray | None = None) -> None:
-        """Nothing is sent, or nothing that is reported."""
+class _Abandoned(BaseException):
+    pass
 
-    def sum(
-        self,
-        purpose: str,
-        function: Callable[..., PyTree],
-        own: PyTree = None,
-        who: np.ndarray | None = None,
-        combine: Callable[[PyTree, PyTree], PyTree] | None = None,
-        arriving: bool = False,
-    ) -> PyTree:
-        return self._answer(("sum", purpose, combine, arriving), as_pytree(function), own=own, who=who)
 
-    def pool(
-        self, purpose: str, function: Callable[..., PyTree], own: PyTree = None, who: np.ndarray | None = None
-    ) -> PyTree:
-        # The result has no client axis to take apart, so the request is of a kind that no other shares.
-        who = self._now.joining if who is None else who
-        return self._answer(("pool", purpose, object()), as_pytree(function), own=own, who=who)
+class _PausedRound:
+    """The backend of one player. It has either a `request` of some `kind` that waits, or an `outcome`."""
 
-    def minimise(
-        self,
-        purpose: str,
-        objective: Objective,
-        params: PyTree,
-        recipe: Recipe,
-        own: PyTree = None,
-        who: np.ndarray | None = None,
-        label_tokens: LabelTokens | None = None,
-    ) -> Any:
-        tokens, probability = label_tokens or (None, None)
-        return self._answer(
-            ("minimise", purpose, recipe, probability), objective, own=own, who=who, params=params, tokens=tokens
-        )
+    request: Request
 
-    def _answer(self, kind: tuple[Any, ...], shared: PyTree, who: np.ndarray | None, **by_client: PyTree) -> PyTree:
-        for answer in self._answers:
-            return answer
-        by_client["who"] = self._now.active if who is None else who & self._now.active
-        shapes = [np.shape(leaf) for leaf in jax.tree.leaves(shared)] + [
-            leaf.shape[1:] for leaf in jax.tree.leaves(by_client)
-        ]
-        raise _Unanswered((self._now.number, jax.tree.structure((shared, by_client)), shapes, *kind), shared, by_client)
+    def __init__(self, player: Player) -> None:
+        self.clients, self.replies = player.clients, 0
+        self.kind: list[Any] | None = None
+        self.outcome: Any = None
+        self._to_player, self._from_player = SimpleQueue[Reply | None](), SimpleQueue[Any]()
+        self._thread = Thread(target=copy_context().run, args=(self._play, player.play), daemon=True)
+
+    def answer(self, request: Request) -> Reply:
+        self._from_player.put(request)
+        if (reply := self._to_player.get()) is None:
+            raise _Abandoned
+        return reply
+
+    def start(self) -> None:
+        self._thread.start()
+        self._wait()
+
+    def resume(self, reply: Reply) -> None:
+        self.replies += 1
+        self._to_player.put(reply)
+        self._wait()
+
+    def abandon(self) -> None:
+        self._to_player.put(None)
+        with suppress(RuntimeError):  # It was never started.
+            self._thread.join()
+
+    def _play(self, play: Callable[[Backend], Any]) -> None:
+        try:
+            self.outcome = play(self)
+            self._from_player.put(None)
+        except BaseException as error:  # It is raised again in the caller's thread.
+            self._from_player.put(error)
+
+    def _wait(self) -> None:
+        if isinstance(said := self._from_player.get(), BaseException):
+            raise said
+        self.request, self.kind = said, said and _kind_of(said)
+
+
+def _is_reduced(request: Request) -> bool:
+    return isinstance(request, Pool) or (isinstance(request, Minimise) and request.update_weights is not None)
+
+
+def _kind_of(request: Request) -> list[Any]:
+    """Equal for requests that can be joined. A result without a client axis could not be taken apart again."""
+    if _is_reduced(request):
+        return [object()]
+    shared, by_client = request.values(request.SHARED), request.values(request.BY_CLIENT)
+    options = [each.name for each in fields(request) if each.name not in (*shared, *by_client, *_MASKS, "now")]
+    return [
+        type(request),
+        request.now.number,
+        jax.tree.structure((shared, by_client)),
+        [np.shape(leaf) for leaf in jax.tree.leaves(shared)],
+        [np.shape(leaf)[1:] for leaf in jax.tree.leaves(by_client)],
+        request.values(tuple(options)),
+    ]
+
+
+def _joined_request(alike: list[_PausedRound], timeline: Timeline) -> Request:
+    """What a federation's clients share becomes part of each one's `own`."""
+    first, rows = alike[0].request, np.concatenate([paused.clients for paused in alike])
+    names = (*first.BY_CLIENT, *_MASKS, *(["update_weights"] if isinstance(first, Minimise) else []))
+
+    def by_client(paused: _PausedRound) -> dict[str, PyTree]:
+        (shared,) = paused.request.values(first.SHARED).values()
+        return paused.request.values(names) | {"own": (for_each(len(paused.clients), shared), paused.request.own)}
+
+    def spread(*parts: Array) -> np.ndarray:
+        whole = np.zeros((timeline.clients, *parts[0].shape[1:]), parts[0].dtype)
+        whole[rows] = np.concatenate(parts)
+        return whole
+
+    delegate: Any = (
+        {"objective": _OwnObjective()} if isinstance(first, Minimise) else {"function": Partial(_own_function)}
+    )
+    return replace(
+        first, now=timeline.round(first.now.number), **delegate, **jax.tree.map(spread, *map(by_client, alike))
+    )
+
+
+def _own_part(reply: Reply, paused: _PausedRound) -> Reply:
+    values, rows = reply.values, paused.clients
+    if not _is_reduced(paused.request):
+        values = take(values, rows)
+    elif isinstance(paused.request, Minimise):
+        values = take(values._replace(params=None), rows)._replace(params=values.params)
+    return Reply(values, reply.answered[rows])
 
 
 @pytree
@@ -101,51 +178,3 @@ class _OwnObjective(Objective):
 
 def _own_function(backbone: "Backbone", own: PyTree, batch: Batch) -> PyTree:
     return own[0](backbone, own[1], batch)
-
-
-def play_together(
-    players: dict[int, Player], clients_in: Callable[[Round], Clients], timeline: Timeline
-) -> dict[int, Any]:
-    """What each player's `play` returns. `timeline` is that of all players' clients together."""
-    answers: dict[int, list[PyTree]] = {key: [] for key in players}
-    outcomes: dict[int, Any] = {}
-    requests: dict[int, _Unanswered] = {}
-    while len(outcomes) < len(players):
-        for key in players.keys() - outcomes.keys() - requests.keys():
-            try:
-                outcomes[key] = players[key].play(partial(_Replay, iter(answers[key])))
-            except _Unanswered as request:
-                requests[key] = request.with_traceback(None)
-        if requests:
-            # The phase that ends comes first, while its images are still at hand.
-            kind = requests[min(requests, key=lambda key: (requests[key].kind[0], len(answers[key]), key))].kind
-            alike = [key for key in sorted(requests) if requests[key].kind == kind]
-            result = _serve(
-                [(players[key].clients, requests.pop(key)) for key in alike],
-                clients_in(timeline.round(kind[0])),
-                timeline.clients,
-            )
-            for key in alike:
-                answers[key].append(result if kind[3] == "pool" else take(result, players[key].clients))
-    return outcomes
-
-
-def _serve(requests: list[tuple[np.ndarray, _Unanswered]], clients: Clients, client_count: int) -> PyTree:
-    def for_each_client(rows: np.ndarray, request: _Unanswered) -> PyTree:
-        shared = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (len(rows), *np.shape(leaf))), request.shared)
-        return request.by_client | {"own": (shared, request.by_client["own"])}
-
-    def spread(*parts: Array) -> np.ndarray:
-        joined = np.zeros((client_count, *parts[0].shape[1:]), parts[0].dtype)
-        joined[np.concatenate([rows for rows, _ in requests])] = np.concatenate(parts)
-        return joined
-
-    joined = jax.tree.map(spread, *(for_each_client(*request) for request in requests))
-    operation, purpose, *options = requests[0][1].kind[3:]
-    if operation == "pool":
-        return clients.pool(purpose, _own_function, joined["own"], joined["who"])
-    if operation == "sum":
-        return clients.sum(purpose, _own_function, joined["own"], joined["who"], *options)
-    recipe, probability = options
-    tokens = None if probability is None else LabelTokens(joined["tokens"], probability)
-    return clients.minimise(purpose, _OwnObjective(), joined["params"], recipe, joined["own"], joined["who"], tokens)

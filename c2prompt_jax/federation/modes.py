@@ -1,52 +1,176 @@
-"""The models that a run trains: the server's, one client's with all images, or one for each client."""
+"""The three values of `federation.mode`: a federation, and the two bounds that it is measured between."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 
 from c2prompt_jax import methods
-from c2prompt_jax.backbone.vit import Architecture
-from c2prompt_jax.base.arrays import PyTree
-from c2prompt_jax.base.settings import Settings
-from c2prompt_jax.inference.forward import TrainedModel
-from c2prompt_jax.methods.interface import Method
+from c2prompt_jax.backbone.vit import Backbone
+from c2prompt_jax.backends.journal import Journal
+from c2prompt_jax.backends.memory import personalised
+from c2prompt_jax.base.arrays import Array, PyTree
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.settings import FederationSettings, Settings
+from c2prompt_jax.federation import lockstep
+from c2prompt_jax.federation.server import Outcome, Server
+from c2prompt_jax.federation.state import RunState, joined, separated
+from c2prompt_jax.inference.trained import TrainedModel
+from c2prompt_jax.methods import Federation, Method
+from c2prompt_jax.methods.requests import Backend
+from c2prompt_jax.scenarios.plan import Plan, Task, join, no_rows
 from c2prompt_jax.scenarios.timeline import Timeline
 
 
 @dataclass(frozen=True)
 class Member:
+    """One of the federations that a run trains. There are several only if each client is alone."""
+
     method: Method
-    timeline: Timeline  # Its own.
-    own_tasks: np.ndarray  # [J, T] the task of its own in which it last trained each of the run's, or -1
+    timeline: Timeline
+    own_tasks: np.ndarray  # [J, T] by phase, the task of `timeline` that last trained each of the run's, or -1
     client: int | None = None  # If it is one client alone.
 
-    def respondent(self, state: PyTree, number: int) -> TrainedModel:
+    def model(self, state: PyTree, number: int) -> TrainedModel:
         now = self.timeline.round(number)
         predictor = self.method.predictor(state, now)
         return TrainedModel(predictor, self.timeline, number, self.own_tasks[now.phase], self.client)
 
 
-def build_method(settings: Settings, timeline: Timeline, backbone: Architecture) -> Method:
-    return methods.find(settings.method.name)(settings.method, timeline.federation(settings, backbone))
+@dataclass(frozen=True)
+class Federated:
+    """One server and its clients. The bounds change what differs from that."""
+
+    settings: Settings
+    timeline: Timeline
+    backbone: Backbone
+    stable_slots: bool = True
+
+    bound = ""  # A bound's description.
+    aggregates = True  # Whether clients deliver updates to one server.
+
+    @classmethod
+    def participation(cls, settings: Settings) -> FederationSettings:
+        """Who is sampled, drops out or is faulty. Under a bound, nobody."""
+        return FederationSettings() if cls.bound else settings.federation
+
+    @cached_property
+    def members(self) -> list[Member]:
+        return [self._member(self.timeline, np.arange(len(self.timeline.tasks)), self.timeline.running)]
+
+    @cached_property
+    def method(self) -> Method:
+        """For all clients of the trained plan."""
+        return self.members[0].method
+
+    def build_method(self, timeline: Timeline) -> Method:
+        federation = Federation.of(timeline, self.settings, self.backbone, self.stable_slots)
+        return methods.find(self.settings.method.name)(self.settings.method, federation)
+
+    def trained_plan(self, plan: Plan) -> Plan:
+        """Who really trains on what. Testing always follows `plan`."""
+        return plan
+
+    def joined(self, states: list[RunState]) -> RunState:
+        """The run's state, from one for each member."""
+        return states[0]
+
+    def separated(self, state: RunState) -> list[RunState]:
+        return [state]
+
+    def play(
+        self, servers: list[Server], state: RunState, backend: Backend, journal: Journal
+    ) -> tuple[RunState, Outcome]:
+        return servers[0].play(state, backend, journal)
+
+    def models(self, state: RunState) -> list[TrainedModel]:
+        """After the state's last round. A client alone has no model before it has had an image."""
+        number = state.rounds_done - 1
+        pairs, phase = zip(self.members, self.separated(state), strict=True), number // self.timeline.rounds_per_phase
+        return [member.model(own.method, number) for member, own in pairs if member.own_tasks[phase].max() >= 0]
+
+    def personal_predictor(self, state: RunState) -> methods.Predictor | None:
+        """With `Memory` in it. Under a bound, the run's clients have no memory."""
+        now = self.timeline.round(state.rounds_done - 1)
+        return None if self.bound else self.method.personal_predictor(state.method, now)
+
+    def models_for(self, state: RunState, client: int | None) -> list[TrainedModel]:
+        """`models` and, if the method gives clients models of their own, that of `client`."""
+        models = self.models(state)
+        if client is None or (personal := self.personal_predictor(state)) is None:
+            return models
+        if client not in range(self.timeline.clients):
+            raise C2PromptError(f"`client` must be from 0 to {self.timeline.clients - 1}, but is {client!r}.")
+        if state.clients is None:
+            raise C2PromptError("An export holds nothing of a client's memory. Load the work directory instead.")
+        return [*models, models[0]._replace(predictor=personalised(personal, state.clients, client), client=client)]
+
+    def matrices(self, state: RunState) -> dict[str, Array]:
+        return self.method.matrices(state.method) if self.aggregates else {}
+
+    def _member(self, timeline: Timeline, tasks: np.ndarray, running: np.ndarray, client: int | None = None) -> Member:
+        return Member(
+            self.build_method(timeline), timeline, np.maximum.accumulate(np.where(running, tasks, -1)), client
+        )
 
 
-def members_of(settings: Settings, timeline: Timeline, backbone: Architecture) -> list[Member]:
-    def member(own: Timeline, tasks: np.ndarray, running: np.ndarray, client: int | None = None) -> Member:
-        latest = np.maximum.accumulate(np.where(running, tasks, -1))
-        return Member(build_method(settings, own, backbone), own, latest, client)
+class Central(Federated):
+    bound = "all images at one client"
 
-    same_tasks = np.arange(len(timeline.tasks))
-    if settings.federation.mode == "federated":
-        return [member(timeline, same_tasks, timeline.running)]
-    if settings.federation.mode == "central":
-        return [member(timeline.pooled(), timeline.running.any(1).cumsum()[:, None] - 1, timeline.running)]
-    alone = {client: timeline.of_client(client) for client in range(timeline.clients)}
-    return [member(own, same_tasks, own.running, client) for client, own in alone.items() if own.running.any()]
+    @cached_property
+    def members(self) -> list[Member]:
+        running = self.timeline.running
+        return [self._member(self.timeline.pooled(), running.any(1).cumsum()[:, None] - 1, running)]
+
+    def trained_plan(self, plan: Plan) -> Plan:
+        """In each phase the client has every running image, with those that it already had at the end."""
+        tasks = []
+        for outline in self.members[0].timeline.tasks:
+            phase = outline.first_phase
+            running = [plan.holdings[index] for index in plan.holdings_in(phase).values()]
+            arriving = join([holding.rows for holding in running if holding.first_phase == phase])
+            carried = join([holding.rows for holding in running if holding.first_phase < phase])
+            rows = join([arriving, carried])
+            tasks.append(Task(tuple(outline.classes), phase, phase, {0: rows}, no_rows(), carried=len(carried)))
+        return replace(plan, tasks=tuple(tasks), clients=1)
 
 
-def respondents_of(members: list[Member], state: PyTree, number: int) -> list[TrainedModel]:
-    """After round `number`. A client alone has no model before it has had an image."""
-    states = [state] if members[0].client is None else state
-    phase = number // members[0].timeline.rounds_per_phase
-    trained = [(member, own) for member, own in zip(members, states, strict=True) if member.own_tasks[phase].max() >= 0]
-    return [member.respondent(own, number) for member, own in trained]
+class Isolated(Federated):
+    """A federation of one for each client. The parts of the run's state are lists of theirs."""
+
+    bound = "each client alone, with nothing shared"
+    aggregates = False
+
+    @cached_property
+    def members(self) -> list[Member]:
+        tasks = np.arange(len(self.timeline.tasks))
+        alone = {client: self.timeline.of_client(client) for client in range(self.timeline.clients)}
+        return [self._member(own, tasks, own.running, client) for client, own in alone.items() if own.running.any()]
+
+    @cached_property
+    def method(self) -> Method:
+        return self.build_method(self.timeline)
+
+    def joined(self, states: list[RunState]) -> RunState:
+        return joined(states)
+
+    def separated(self, state: RunState) -> list[RunState]:
+        return separated(state)
+
+    def play(
+        self, servers: list[Server], state: RunState, backend: Backend, journal: Journal
+    ) -> tuple[RunState, Outcome]:
+        """Nothing is sent, so the journal gets no traffic."""
+        players = [
+            lockstep.Player(np.array([member.client]), partial(server.play, own, journal=Journal()))
+            for member, server, own in zip(self.members, servers, separated(state), strict=True)
+        ]
+        return joined([own for own, _ in lockstep.play_together(players, backend, self.timeline)]), Outcome()
+
+
+MODES: dict[str, type[Federated]] = {"federated": Federated, "central": Central, "alone": Isolated}
+
+
+def require_federated(modes: list[str], what: str) -> None:
+    if any(MODES[mode].bound for mode in modes):
+        raise C2PromptError(f"{what} need federation.mode=federated.")

@@ -34,11 +34,10 @@ def check_clients(settings: FederationSettings, clients: int) -> None:
             )
 
 
-def with_participation(plan: Plan, settings: FederationSettings) -> Plan:
+def with_participation(plan: Plan, settings: FederationSettings, flipped: tuple[int, ...]) -> Plan:
     """A client's images go unused while it is away, and a task that nobody is there for is dropped."""
     check_clients(settings, plan.clients)
-    flipped = frozenset(settings.flipped_clients if settings.mode == "federated" else ())
-    tasks = [replace(task, flipped=flipped) for task in plan.tasks]
+    tasks = [replace(task, flipped=frozenset(flipped)) for task in plan.tasks]
     if settings.join_phases or settings.leave_phases:
         joins = settings.join_phases or (0,) * plan.clients
         leaves = settings.leave_phases or (plan.phases,) * plan.clients

@@ -1,8 +1,7 @@
-"""Stands between a method and its clients for one round, and adds what the rule and the simulated faults call for."""
+"""What an aggregation rule adds to local training: penalties in the clients' loss, and requests after it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -10,46 +9,36 @@ import numpy as np
 from jax.tree_util import Partial
 
 from c2prompt_jax.aggregation import ClientModel, Rule
-from c2prompt_jax.base.arrays import Array, PyTree, size_in_bytes, take
+from c2prompt_jax.aggregation.interface import has_prompts_and_head, prompts_and_head
+from c2prompt_jax.base.arrays import STATIC, Array, PyTree, pytree, where_rows
 from c2prompt_jax.base.errors import C2PromptError
-from c2prompt_jax.base.settings import FederationSettings
-from c2prompt_jax.methods.interface import (
-    STATIC,
-    TRAINING,
-    Batch,
-    Clients,
-    Federation,
-    LabelTokens,
-    Objective,
-    Recipe,
-    Round,
-    Trained,
-    pytree,
-)
+from c2prompt_jax.methods.objective import Batch, Objective
+from c2prompt_jax.methods.requests import Backend, Minimise, Reply, Request, Sum, is_training
 
 if TYPE_CHECKING:
     from c2prompt_jax.backbone.vit import Backbone
 
 
 @pytree
-class Extended(Objective):
-    """A method's objective with a rule's penalties. `own` is the method's, the previous prompts, and the classes."""
+class Penalised(Objective):
+    """A method's objective with a rule's penalties. `own` is the method's `own`, and the round's first prompts."""
 
     inner: Objective
     round: Array
     rule: Rule = field(metadata=STATIC)
     class_count: int = field(metadata=STATIC)
 
-    def model(self, backbone: "Backbone", params: PyTree, own: PyTree) -> ClientModel:
+    def model(self, backbone: "Backbone", params: PyTree, own: PyTree, batch: Batch) -> ClientModel:
         def forward(prompts: PyTree, batch: Batch) -> Array:
-            return self.inner.logits(backbone, params | {"prompts": prompts}, own[0], batch)
+            changed = params | {"prompts": prompts} if has_prompts_and_head(params) else prompts
+            return self.inner.logits(backbone, changed, own[0], batch)
 
-        classes = jax.nn.one_hot(own[2], self.class_count)
-        return ClientModel(params["prompts"], own[1], params["head"], self.round, classes, forward)
+        prompts, head = prompts_and_head(params)
+        return ClientModel(prompts, own[1], head, self.round, jax.nn.one_hot(batch.classes, self.class_count), forward)
 
     def terms(self, backbone: "Backbone", params: PyTree, own: PyTree, batch: Batch) -> tuple[dict[str, Array], PyTree]:
         terms, tally = self.inner.terms(backbone, params, own[0], batch)
-        model = self.model(backbone, params, own)
+        model = self.model(backbone, params, own, batch)
         for name, penalty in self.rule.penalties.items():
             terms[f"{name}_penalty"] = jnp.broadcast_to(penalty(model, batch), batch.mask.shape)
         return terms, tally
@@ -66,70 +55,58 @@ class Extended(Objective):
         return self.inner.teach(backbone, start, own[0], batch)
 
 
-def _answer_requests(objective: Extended, backbone: "Backbone", own: PyTree, batch: Batch) -> dict[str, PyTree]:
-    model = objective.model(backbone, *own)
+def _answer_requests(objective: Penalised, backbone: "Backbone", own: PyTree, batch: Batch) -> dict[str, PyTree]:
+    model = objective.model(backbone, own[0], own[1], batch)
     return {name: request(model, batch) for name, request in objective.rule.requests.items()}
 
 
 @dataclass
-class Exchange:
-    """Implements `methods.interface.Clients`, for a method's `train`."""
+class WithRule:
+    """Applies a rule to each local training of one round.
 
-    clients: Clients
-    federation: Federation
-    now: Round
+    Attributes:
+        statistics: Each client's answers to the rule's requests, after its last training.
+        previous_heads: Each client's head before its first.
+    """
+
+    backend: Backend
     rule: Rule
-    faults: FederationSettings
-    delivering: np.ndarray
-    trained: Trained | None = None  # Before any fault. If it is given, as from a recording, nobody trains.
+    is_methods_own: bool
+    class_count: int
     statistics: dict[str, PyTree] | None = None
     previous_heads: PyTree = None
+    has_trained: np.ndarray | None = None  # [K]
 
-    def sum(self, *arguments: Any, **options: Any) -> PyTree:
-        return self.clients.sum(*arguments, **options)
+    def answer(self, request: Request) -> Reply:
+        if not (isinstance(request, Minimise) and is_training(request)):
+            return self.backend.answer(request)
+        if request.update_weights is not None and (not self.is_methods_own or self.rule.requests):
+            raise C2PromptError("This method averages its clients as they arrive, so a rule has nothing to act on.")
+        penalised = Penalised(request.objective, jnp.asarray(request.now.number), self.rule, self.class_count)
+        prompts, heads = prompts_and_head(request.params)
+        own = request.own, prompts
+        reply = self.backend.answer(replace(request, objective=penalised, own=own) if self.rule.penalties else request)
 
-    def pool(self, *arguments: Any, **options: Any) -> PyTree:
-        return self.clients.pool(*arguments, **options)
+        earlier = np.zeros_like(request.who) if self.has_trained is None else self.has_trained
+        self.has_trained = earlier | request.who
+        if jax.tree.leaves(heads) == [] or _same_shapes(heads, prompts_and_head(reply.values.params)[1]):
+            self.previous_heads = _by_client(earlier, self.previous_heads, heads)
+        if not self.rule.requests:
+            return reply
+        asked = {name: getattr(request, name) for name in ("now", "who", "unlabelled")}
+        function = Partial(_answer_requests, penalised)
+        answers = self.backend.answer(
+            Sum(purpose="requests", function=function, own=(reply.values.params, own), **asked)
+        )
+        self.statistics = _by_client(~request.who, self.statistics, answers.values)
+        return reply._replace(statistics=answers.values)
 
-    def count_traffic(self, up: int = 0, down: int = 0, who: np.ndarray | None = None) -> None:
-        self.clients.count_traffic(down=down, who=who)
-        self.clients.count_traffic(up=up, who=self.delivering if who is None else who & self.delivering)
 
-    def minimise(
-        self,
-        purpose: str,
-        objective: Objective,
-        params: PyTree,
-        recipe: Recipe,
-        own: PyTree = None,
-        who: np.ndarray | None = None,
-        label_tokens: LabelTokens | None = None,
-    ) -> Trained:
-        if purpose != TRAINING:
-            return self.clients.minimise(purpose, objective, params, recipe, own, who, label_tokens)
-        if not isinstance(params, dict) or not {"prompts", "head"} <= params.keys():
-            raise C2PromptError(f'The params of a method\'s "{TRAINING}" must be a dict of `prompts` and `head`.')
-        extended = Extended(objective, jnp.asarray(self.now.number), self.rule, self.federation.class_count)
-        extended_own = own, params["prompts"], self.federation.task_classes[self.now.task_ids]
-        self.previous_heads = params["head"]
-        if self.trained is None:
-            objective, own = (extended, extended_own) if self.rule.penalties else (objective, own)
-            self.trained = self.clients.minimise(purpose, objective, params, recipe, own, who, label_tokens)
-        if self.rule.requests:
-            answer: Callable[..., PyTree] = Partial(_answer_requests, extended)
-            self.statistics = self.clients.sum("requests", answer, (self.trained.params, extended_own), who)
-            self.count_traffic(up=size_in_bytes(take(self.statistics, 0)), who=who)
-        return self.trained._replace(params=self._with_faults(self.trained.params, params))
+def _by_client(keeps_earlier: np.ndarray, earlier: PyTree, latest: PyTree) -> PyTree:
+    if not (keeps_earlier.any() and _same_shapes(earlier, latest)):
+        return latest
+    return where_rows(jnp.asarray(keeps_earlier), earlier, latest)
 
-    def _with_faults(self, trained: PyTree, start: PyTree) -> PyTree:
-        scales = dict.fromkeys(self.faults.scaled_clients, self.faults.update_scale)
-        scales |= dict.fromkeys(self.faults.broken_clients, np.nan)
 
-        def spoil(new: Array, old: Array) -> np.ndarray:
-            sent = np.array(new)
-            with np.errstate(all="ignore"):
-                for client, scale in scales.items():
-                    sent[client] = np.asarray(old[client]) + scale * (sent[client] - np.asarray(old[client], float))
-            return sent
-
-        return jax.tree.map(spoil, trained, start) if scales else trained
+def _same_shapes(first: PyTree, second: PyTree) -> bool:
+    return bool(jax.tree.map(np.shape, first) == jax.tree.map(np.shape, second))

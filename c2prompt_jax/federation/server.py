@@ -1,10 +1,8 @@
 """One round of a federation: local training, the server's rule, and the checks that keep its state finite."""
 
-import math
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,43 +11,25 @@ import numpy as np
 
 from c2prompt_jax import aggregation
 from c2prompt_jax.aggregation import Rule, Uploads
-from c2prompt_jax.aggregation.interface import no_state
-from c2prompt_jax.backbone.vit import Backbone
+from c2prompt_jax.aggregation.interface import as_rule, no_state
 from c2prompt_jax.backends.journal import Journal
-from c2prompt_jax.backends.shapes import RehearsedClients
-from c2prompt_jax.base.arrays import Array, PyTree, size_in_bytes, take, where_rows
+from c2prompt_jax.backends.memory import Entries, WithMemory, initial_memory
+from c2prompt_jax.backends.shapes import ShapesBackend
+from c2prompt_jax.base.arrays import Array, PyTree, where_rows
 from c2prompt_jax.base.errors import C2PromptError, first_line
 from c2prompt_jax.base.settings import FederationSettings
 from c2prompt_jax.config.fingerprints import is_users_file
+from c2prompt_jax.federation.faults import WithFaults
 from c2prompt_jax.federation.participation import attendance
-from c2prompt_jax.federation.rule_terms import Exchange
-from c2prompt_jax.methods.interface import Clients, Method, Round, Trained
+from c2prompt_jax.federation.recorder import Record, Recorder
+from c2prompt_jax.federation.rule_terms import WithRule
+from c2prompt_jax.federation.state import RunState
+from c2prompt_jax.federation.traffic import Metered
+from c2prompt_jax.methods import Clients, Method, Round
+from c2prompt_jax.methods.requests import Backend, Request
 from c2prompt_jax.scenarios.timeline import Timeline
 
-ClientsIn = Callable[[Round], Clients]
-
 LARGEST_MATRIX = 128  # Rows of a rule's weights or a method's matrix, up to which a run keeps them.
-
-
-class RunState(NamedTuple):
-    """All that a run carries from one round to the next.
-
-    Attributes:
-        rounds_done: And so the number of the next round.
-        method: The method's state, a pytree.
-        rule: The state of a rule with memory.
-    """
-
-    rounds_done: int
-    method: PyTree
-    rule: PyTree = None
-
-
-class Record(NamedTuple):
-    """What a round's aggregation can be repeated from."""
-
-    state: PyTree  # The method's, as training started.
-    trained: Trained | None
 
 
 @dataclass
@@ -59,98 +39,128 @@ class Outcome:
     diagnostics: dict[str, Any] = field(default_factory=dict)
     left_out: list[int] = field(default_factory=list)
     record: Record | None = None
+    recorded_memory: Entries | None = None  # The clients', as training started.
+
+
+class Rehearsal(NamedTuple):
+    """Stand-ins with the shapes of every round's local training."""
+
+    uploads: Uploads
+    record: Record
+    requests: list[Request]
 
 
 @dataclass(frozen=True)
 class Server:
     method: Method
     timeline: Timeline
-    backbone: Backbone
-    rule: Rule
+    chosen_rule: Rule | None = None  # A user's, in the place of the method's own.
     participation: FederationSettings = field(default_factory=FederationSettings)
+
+    @cached_property
+    def rule(self) -> Rule:
+        return self.chosen_rule or as_rule(self.method.aggregator)
 
     def init(self) -> RunState:
         """Also traces the rule on the shapes of the uploads, so that its mistakes show before training."""
-        state = self.method.init()
-        if self.rule is self.method.aggregator and self.rule.init is no_state and self.rule._recipe:
-            return RunState(0, state)
+        state = RunState(0, self.method.init(), None, initial_memory(self.method))
+        if self.chosen_rule is None and self.rule.init is no_state and self.rule._recipe:
+            return state
         uploads = None
         try:
-            uploads = self.rehearse()[0]
-            memory = aggregation.initial_state(self.rule, uploads)
-            jax.tree.map(np.asarray, memory)  # As a checkpoint will.
-            jax.eval_shape(partial(aggregation.apply, self.rule), uploads, memory, jax.random.key(0))
+            uploads = self.rehearse().uploads
+            rule_state = aggregation.initial_state(self.rule, uploads)
+            jax.tree.map(np.asarray, rule_state)  # As a checkpoint will.
+            jax.eval_shape(partial(aggregation.apply, self.rule), uploads, rule_state, jax.random.key(0))
         except C2PromptError:
             raise
         except Exception as error:
             raise C2PromptError(_explain(error, uploads)) from error
-        return RunState(0, state, memory)
+        return state._replace(rule=rule_state)
 
-    def rehearse(self) -> tuple[Uploads, Record]:
-        """Stand-ins with the shapes of every round's."""
-        state, federation, now = self.method.init(), self.method.federation, self.timeline.round(0)
-        clients = RehearsedClients(self.backbone, federation, now, Journal())
-        exchange = Exchange(clients, federation, now, self.rule, FederationSettings(), now.active)
-        uploads = self._as_sent(self.method.train(state, now, exchange)[1], exchange)
-        if exchange.trained is None and (self.rule.requests or self.rule.penalties):
+    def rehearse(self) -> Rehearsal:
+        state, now, shapes = self.method.init(), self.timeline.round(0), ShapesBackend(self.method.federation)
+        recorder = Recorder(WithMemory(shapes, initial_memory(self.method)))
+        healthy = replace(self, participation=FederationSettings())
+        uploads = healthy._train(state, now, now.active, recorder, Journal())[1]
+        if not recorder.results and (self.rule.requests or self.rule.penalties):
             raise C2PromptError('This rule reaches into local training, but the method has none called "training".')
-        return uploads, Record(state, exchange.trained)
+        return Rehearsal(uploads, Record.of(state, recorder.results), shapes.requests)
 
-    def play(self, state: RunState, clients_in: ClientsIn) -> tuple[RunState, Outcome]:
-        number, method_state = state.rounds_done, state.method
-        now = self.timeline.round(number)
-        if now.in_phase == 0:
-            if number and (before := self.timeline.round(number - 1)).active.any():
-                method_state = self.method.end_phase(method_state, before, clients_in(before))
-            if now.active.any():
-                method_state = self.method.start_phase(method_state, now, clients_in(now))
-            require_finite(method_state, "The server's state at the start of the phase", number)
-        return self.exchange(state._replace(method=method_state), clients_in)
+    def play(self, state: RunState, backend: Backend, journal: Journal) -> tuple[RunState, Outcome]:
+        now = self.timeline.round(state.rounds_done)
+        return self.exchange(state if now.in_phase else self.change_phase(state, backend, journal), backend, journal)
+
+    def change_phase(self, state: RunState, backend: Backend, journal: Journal) -> RunState:
+        """Ends the last phase, if there was one, and starts the next."""
+        number, method_state, memory = state.rounds_done, state.method, WithMemory(backend, state.clients)
+        clients_in = partial(Clients, Metered(memory, journal, self.rule), self.method.federation)
+        if number and (before := self.timeline.round(number - 1)).active.any():
+            method_state = self.method.end_phase(method_state, before, clients_in(before))
+        if (now := self.timeline.round(number)).active.any():
+            method_state = self.method.start_phase(method_state, now, clients_in(now))
+        require_finite(method_state, "The server's state at the start of the phase", number)
+        return state._replace(method=method_state, clients=memory.entries)
 
     def exchange(
-        self, state: RunState, clients_in: ClientsIn, recorded: Trained | None = None, all_weights: bool = False
+        self, state: RunState, backend: Backend, journal: Journal, replayed: Record | None = None
     ) -> tuple[RunState, Outcome]:
-        """The part of a round that follows any start of a phase."""
-        number, federation = state.rounds_done, self.method.federation
+        """Local training and aggregation. With a record to replay, nobody trains."""
+        number, seed = state.rounds_done, self.method.federation.seed
         now = self.timeline.round(number)
-        sampled, delivering = attendance(self.participation, federation.seed, number, now.active)
+        sampled, delivering = attendance(self.participation, seed, number, now.active)
         if not sampled.any():
             return state._replace(rounds_done=number + 1), Outcome()
-        now = now._replace(active=sampled)
-        exchange = Exchange(clients_in(now), federation, now, self.rule, self.participation, delivering, recorded)
-        method_state, uploads = self.method.train(state.method, now, exchange)
-        uploads = self._as_sent(uploads, exchange)
-
-        faulty = np.isin(range(len(sampled)), self.participation.scaled_clients + self.participation.broken_clients)
-        spoilt = faulty & ~np.asarray(_finite_rows(uploads)) if faulty.any() else faulty
-        uploads = _only(uploads, delivering & ~spoilt)
+        now, memory = now._replace(active=sampled), WithMemory(backend, state.clients)
+        recorder = Recorder(memory, replayed)
+        method_state, uploads, left_out = self._train(state.method, now, delivering, recorder, journal)
+        uploads = _only(uploads, delivering & ~left_out)
         require_finite((uploads.prompts, uploads.heads, uploads.statistics), "What the clients trained", number)
-        outcome = Outcome(
-            uploads, uploads, {}, np.flatnonzero(delivering & spoilt).tolist(), Record(state.method, exchange.trained)
-        )
-        if not uploads.active.any():
-            return RunState(number + 1, method_state, state.rule), outcome
-
-        key = jax.random.fold_in(jax.random.key(np.uint32(federation.seed)), number)
-        outcome.result, memory, outcome.diagnostics = _apply(self.rule, all_weights, uploads, state.rule, key)
-        require_finite(outcome.result.prompts, "The result of the aggregator", number)
-        require_finite({"heads": outcome.result.heads, "state": memory}, "The result of the aggregator", number)
-        method_state = self.method.commit(method_state, now, outcome.result)
+        record = Record.of(state.method, recorder.results)
+        outcome = Outcome(uploads, uploads, {}, np.flatnonzero(left_out).tolist(), record, state.clients)
+        rule_state = state.rule
+        if uploads.active.any():
+            key = jax.random.fold_in(jax.random.key(np.uint32(seed)), number)
+            outcome.result, rule_state, outcome.diagnostics = _apply(
+                self.rule, replayed is not None, uploads, rule_state, key
+            )
+            require_finite(outcome.result.prompts, "The result of the aggregator", number)
+            require_finite({"heads": outcome.result.heads, "state": rule_state}, "The result of the aggregator", number)
+            method_state = self.method.commit(method_state, now, outcome.result)
         require_finite(method_state, "The server's state", number)
-        return RunState(number + 1, method_state, memory), outcome
+        return RunState(number + 1, method_state, rule_state, memory.entries), outcome
 
-    def _as_sent(self, uploads: Uploads, exchange: Exchange) -> Uploads:
-        """Leaves out what the rule does not read, and counts the traffic that depends on the rule."""
-        if uploads.histograms is not None and self.rule.reads_histograms:
-            # A client sends the columns of its own classes, and their counts.
-            exchange.count_traffic(up=4 * self.timeline.head_size * (math.prod(uploads.histograms.shape[1:-1]) + 1))
-        if (bits := self.rule.bits(exchange.now.number)) < 32:
-            whole = take(uploads.prompts, 0)
-            with_ranges = sum(math.ceil(leaf.size * bits / 8) + 8 for leaf in jax.tree.leaves(whole))
-            exchange.count_traffic(up=with_ranges - size_in_bytes(whole))
-        histograms = uploads.histograms if self.rule.reads_histograms else None
-        added = {"histograms": histograms, "statistics": exchange.statistics, "previous_heads": exchange.previous_heads}
-        return jax.tree.map(jnp.asarray, uploads._replace(**added))
+    def _train(
+        self, state: PyTree, now: Round, delivering: np.ndarray, backend: Backend, journal: Journal
+    ) -> tuple[PyTree, Uploads, np.ndarray]:
+        """The method's state, its uploads as the rule is to see them, and the clients whose uploads are not finite."""
+        federation, settings = self.method.federation, self.participation
+        with_rule = WithRule(backend, self.rule, self.chosen_rule is None, federation.class_count)
+        with_faults = WithFaults(with_rule, settings, delivering)
+        clients = Clients(Metered(with_faults, journal, self.rule), federation, now)
+        state, uploads = self.method.train(state, now, clients)
+        uploads = uploads._replace(
+            histograms=uploads.histograms if self.rule.reads_histograms else None,
+            statistics=_both(uploads.statistics, with_rule.statistics),
+            previous_heads=_previous_heads(uploads, with_rule.previous_heads),
+        )
+        uploads = jax.tree.map(jnp.asarray, uploads)
+        faulty = np.isin(range(len(delivering)), settings.scaled_clients + settings.broken_clients) & delivering
+        not_finite = faulty & ~np.asarray(_finite_rows(uploads)) if faulty.any() else faulty
+        return state, uploads, not_finite | with_faults.left_out
+
+
+def _both(of_method: dict[str, PyTree] | None, of_rule: dict[str, PyTree] | None) -> dict[str, PyTree] | None:
+    if of_method is None or of_rule is None:
+        return of_rule if of_method is None else of_method
+    if shared := of_method.keys() & of_rule.keys():
+        raise C2PromptError(f"The method and the rule both have statistics named {min(shared)!r}. Rename one.")
+    return of_method | of_rule
+
+
+def _previous_heads(uploads: Uploads, as_sent: PyTree) -> PyTree:
+    """The method's own, or else the heads that its clients were sent."""
+    return as_sent if uploads.previous_heads is None and uploads.heads is not None else uploads.previous_heads
 
 
 def _explain(error: Exception, uploads: Uploads | None) -> str:
@@ -177,7 +187,8 @@ def _only(uploads: Uploads, arrived: Array) -> Uploads:
     """The server has nothing of a client whose upload did not arrive."""
     own = {name: getattr(uploads, name) for name in ("histograms", "class_counts", "heads", "losses", "statistics")}
     blank = jax.tree.map(jnp.zeros_like, own)
-    own = where_rows(arrived, own, blank | {"heads": uploads.previous_heads or blank["heads"]})
+    unchanged = {} if uploads.previous_heads is None else {"heads": uploads.previous_heads}
+    own = where_rows(arrived, own, blank | unchanged)
     return uploads._replace(prompts=where_rows(arrived, uploads.prompts, uploads.previous), active=arrived, **own)
 
 

@@ -1,23 +1,36 @@
 """From stored test images to logits. Evaluation and a loaded model both go through here."""
 
-from typing import Any, NamedTuple
+from dataclasses import field
+from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from c2prompt_jax.backbone.attention_maps import Watched
-from c2prompt_jax.backends.vmap.steps import Frozen
-from c2prompt_jax.base.arrays import Array
+from c2prompt_jax.backbone.vit import Backbone
+from c2prompt_jax.base.arrays import STATIC, Array, pytree
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.data.views import view
-from c2prompt_jax.methods.interface import Predictor
-from c2prompt_jax.scenarios.timeline import Timeline
+from c2prompt_jax.methods.predictor import PixelPredictor, Predictor
+
+
+@pytree
+class Frozen:
+    """The backbone, and the block at which a method takes over from it."""
+
+    backbone: Backbone
+    first_block: int = field(metadata=STATIC)
+
+
+@jax.jit
+def pixels_of(images: Array) -> Array:
+    return view(images, None, None, images.shape[1])
 
 
 @jax.jit
 def encode(frozen: Frozen, images: Array) -> Array:
     """uint8 images to the input of the method's first block."""
-    return frozen.backbone.encode(view(images, None, None, frozen.backbone.architecture.image_size), frozen.first_block)
+    return frozen.backbone.encode(pixels_of(images), frozen.first_block)
 
 
 @jax.jit
@@ -26,46 +39,33 @@ def query_of(frozen: Frozen, hidden: Array) -> Array:
 
 
 @jax.jit
-def predict(frozen: Frozen, predictor: Predictor, hidden: Array | None, query: Array, task: Array | None) -> Array:
-    """`hidden` may be None for a predictor that reads only the query."""
-    if hidden is None:
-        shape = frozen.backbone.architecture
-        hidden = jax.numpy.zeros((len(query), shape.tokens, shape.width))
-    return predictor.predict(frozen.backbone, hidden, query, task)
+def predict(frozen: Frozen, predictor: Predictor, inputs: Array | None, query: Array, task: Array | None) -> Array:
+    """`inputs` are the first block's, pixels for a `PixelPredictor`, or None for one that reads only the query."""
+    if inputs is None:
+        inputs = jnp.zeros((len(query), *input_shape(frozen.backbone, predictor)))
+    return predictor.predict(frozen.backbone, inputs, query, task)
+
+
+def input_shape(backbone: Backbone, predictor: Predictor) -> tuple[int, ...]:
+    """Of what a predictor is given of one image, besides its query."""
+    shape = backbone.architecture
+    is_pixels = isinstance(predictor, PixelPredictor)
+    return (shape.image_size, shape.image_size, 3) if is_pixels else (shape.tokens, shape.width)
 
 
 @jax.jit
-def attention(frozen: Frozen, predictor: Predictor, hidden: Array, query: Array) -> Array:
+def unknown_score(frozen: Frozen, predictor: Predictor, seen: Array, inputs: Array, query: Array) -> Array:
+    """The predictor's own score, or else the energy of the logits of the classes `seen` [C]."""
+    if (score := predictor.unknown_score(frozen.backbone, inputs, query)) is not None:
+        return score
+    return -jax.nn.logsumexp(predictor.predict(frozen.backbone, inputs, query, None), axis=1, where=seen)
+
+
+@jax.jit
+def attention(frozen: Frozen, predictor: Predictor, inputs: Array, query: Array) -> Array:
     watched: Any = Watched(frozen.backbone)
-    predictor.predict(watched, hidden, query, None)
+    predictor.predict(watched, inputs, query, None)
     if not watched.maps:
         raise C2PromptError("This method has no prompts, so it has no attention to draw.")
     side = frozen.backbone.architecture.image_size // frozen.backbone.architecture.patch
-    return jax.numpy.stack(watched.maps).mean(0).reshape(-1, side, side)
-
-
-class TrainedModel(NamedTuple):
-    """A trained model, ready to be asked about the run's tasks."""
-
-    predictor: Predictor
-    timeline: Timeline  # Its own, which under a bound is not the run's.
-    round: int  # The last that it has played.
-    own_tasks: np.ndarray  # [T] its own number for each of the run's tasks, or -1 if it has not trained it
-    client: int | None = None
-
-    @property
-    def phase(self) -> int:
-        return self.round // self.timeline.rounds_per_phase
-
-    def logits(self, frozen: Frozen, hidden: Array | None, query: Array, task: int | None) -> Array:
-        """As the predictor gives them. `task` is numbered as in the run."""
-        return predict(frozen, self.predictor, hidden, query, None if task is None else int(self.own_tasks[task]))
-
-    def columns(self, logits: np.ndarray, run: Timeline, task: int | None) -> np.ndarray:
-        """[B, the task's classes] or [B, real classes], with -inf for a class that has had no training image."""
-        seen = self.timeline.seen_classes(self.phase)
-        if task is None:
-            return np.where(seen, logits, -np.inf)
-        own, classes = self.own_tasks[task], run.tasks[task].classes
-        rows = [self.timeline.tasks[own].classes.index(label) for label in classes]
-        return np.where(self.timeline.class_mask[own, rows] & seen[classes], logits[:, rows], -np.inf)
+    return jnp.stack(watched.maps).mean(0).reshape(-1, side, side)

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from c2prompt_jax.backends.vmap.steps import Frozen
 from c2prompt_jax.base.arrays import Array
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.messages import some
 from c2prompt_jax.data.decoding import Centre, PixelRange, to_rgb
 from c2prompt_jax.data.own.arrays import as_image_list
 from c2prompt_jax.inference import forward
-from c2prompt_jax.inference.forward import TrainedModel
+from c2prompt_jax.inference.forward import Frozen
+from c2prompt_jax.inference.trained import TrainedModel
+from c2prompt_jax.methods.predictor import PixelPredictor
 from c2prompt_jax.scenarios.timeline import Timeline
 
 _BATCH = 16
@@ -38,9 +39,9 @@ class Model:
     """
 
     def __init__(
-        self, frozen: Frozen, respondents: list[TrainedModel], timeline: Timeline, inputs: Inputs, client: int | None
+        self, frozen: Frozen, models: list[TrainedModel], timeline: Timeline, inputs: Inputs, client: int | None
     ) -> None:
-        by_client = {respondent.client: respondent for respondent in respondents}
+        by_client = {model.client: model for model in models}
         if client not in by_client:
             raise C2PromptError(
                 "This run has one model, so leave `client` out."
@@ -49,7 +50,7 @@ class Model:
             )
         self.class_names = list(timeline.class_names)
         self.task_classes = [list(task.classes) for task in timeline.tasks]
-        self._frozen, self._respondent, self._timeline, self._inputs = frozen, by_client[client], timeline, inputs
+        self._frozen, self._model, self._timeline, self._inputs = frozen, by_client[client], timeline, inputs
 
     def logits(self, images: Any, task: int | None = None) -> np.ndarray:
         """Eq. 13, for uint8 RGB images [N, H, W, 3] of any size, or a list of images in several sizes.
@@ -57,13 +58,13 @@ class Model:
         With `task`, as numbered in `results.json`, gives [N, its classes]. Without, gives [N, real classes].
         A class that has had no training image gets -inf.
         """
-        started = np.flatnonzero(self._respondent.own_tasks >= 0).tolist()
+        started = np.flatnonzero(self._model.own_tasks >= 0).tolist()
         if task is not None and not (isinstance(task, Integral) and task in started):
             choices = f"0 to {started[-1]}" if len(started) > started[-1] else some(started, 20)
             raise C2PromptError(f"task must be None or one of the started tasks, {choices}, but is {task!r}.")
         task = None if task is None else int(task)
-        logits = self._in_batches(images, partial(self._respondent.logits, self._frozen, task=task))
-        return self._respondent.columns(logits, self._timeline, task)
+        logits = self._in_batches(images, partial(self._model.logits, self._frozen, task=task))
+        return self._model.columns(logits, self._timeline, task)
 
     def predict(self, images: Any, task: int | None = None) -> np.ndarray:
         """The column of each image's largest logit, [N].
@@ -71,6 +72,14 @@ class Model:
         Without a task that is a real class. With one, `task_classes[task]` gives the real class of each column.
         """
         return np.asarray(self.logits(images, task).argmax(1))
+
+    def novelty(self, images: Any) -> np.ndarray:
+        """A score [N] that is higher for an image that is less like any class seen so far.
+
+        It is the method's own, if it has one, or else the energy of the logits: minus their log-sum-exp.
+        """
+        seen = self._model.timeline.seen_classes(self._model.phase)
+        return self._in_batches(images, partial(forward.unknown_score, self._frozen, self._model.predictor, seen))
 
     def views(self, images: Any) -> np.ndarray:
         """The images as the model sees them, resized and cropped: uint8 [N, size, size, 3]."""
@@ -83,7 +92,7 @@ class Model:
 
         It is the mean over heads and prompted blocks: of what prompt tokens pay to a patch, or a patch to a prefix.
         """
-        return self._in_batches(images, partial(forward.attention, self._frozen, self._respondent.predictor))
+        return self._in_batches(images, partial(forward.attention, self._frozen, self._model.predictor))
 
     def _listed(self, images: Any) -> list[Any]:
         listed = as_image_list(images, "images")
@@ -104,6 +113,8 @@ class Model:
         listed, parts = self._listed(images), []
         for start in range(0, max(1, len(listed)), _BATCH):
             views = self.views(listed[start : start + _BATCH])
-            hidden = forward.encode(self._frozen, np.pad(views, [(0, _BATCH - len(views)), *[(0, 0)] * 3]))
-            parts.append(np.asarray(function(hidden, forward.query_of(self._frozen, hidden)))[: len(views)])
+            padded = np.pad(views, [(0, _BATCH - len(views)), *[(0, 0)] * 3])
+            hidden = forward.encode(self._frozen, padded)
+            inputs = forward.pixels_of(padded) if isinstance(self._model.predictor, PixelPredictor) else hidden
+            parts.append(np.asarray(function(inputs, forward.query_of(self._frozen, hidden)))[: len(views)])
         return np.concatenate(parts)

@@ -1,44 +1,61 @@
-"""What a method of your own is written with. `docs/new-method.md` is the guide.
+"""What a method is written with, yours or ours. `docs/new-method.md` is the guide.
 
-Each of our methods is one module here, whose `build` is its class.
+Each of our methods is one module in a folder here, whose `build` is its class.
 """
 
-from c2prompt_jax.methods.interface import (
-    STATIC,
-    Batch,
-    Clients,
-    Federation,
-    LabelTokens,
-    Method,
-    Objective,
-    Predictor,
-    Recipe,
-    Round,
-    Trained,
-    pytree,
+from c2prompt_jax.base.arrays import STATIC, pytree
+from c2prompt_jax.methods.clients import Clients, LabelTokens
+from c2prompt_jax.methods.context import Federation
+from c2prompt_jax.methods.interface import Method
+from c2prompt_jax.methods.markers import ByClass, Drawn, Keep, Memory, PerPhase, Rows, Symmetric
+from c2prompt_jax.methods.objective import Batch, Objective
+from c2prompt_jax.methods.parts.exemplars import Exemplars, keep_exemplars
+from c2prompt_jax.methods.parts.heads import (
+    Classifier,
+    apply_head,
+    heads_of,
+    initial_class_head,
+    initial_heads,
+    store_heads,
 )
-from c2prompt_jax.methods.parts.heads import Classifier, apply_head, heads_of, initial_heads, store_heads
-from c2prompt_jax.methods.parts.uploads import store_shared, train_shared, uploads_of
+from c2prompt_jax.methods.parts.uploads import no_uploads, store_shared, train_shared, uploads_of
+from c2prompt_jax.methods.predictor import PixelPredictor, Predictor
+from c2prompt_jax.methods.recipe import Recipe
 from c2prompt_jax.methods.registry import NAMES, find, register
+from c2prompt_jax.methods.requests import Mapped, Trained
+from c2prompt_jax.scenarios.rounds import Round
 
 __all__ = [
     "NAMES",
     "STATIC",
     "Batch",
+    "ByClass",
     "Classifier",
     "Clients",
+    "Drawn",
+    "Exemplars",
     "Federation",
+    "Keep",
     "LabelTokens",
+    "Mapped",
+    "Memory",
     "Method",
     "Objective",
+    "PerPhase",
+    "PixelPredictor",
     "Predictor",
     "Recipe",
     "Round",
+    "Rows",
+    "Symmetric",
     "Trained",
     "apply_head",
     "find",
     "heads_of",
+    "initial_class_head",
     "initial_heads",
+    "keep_exemplars",
+    "no_uploads",
     "pytree",
     "register",
     "store_heads",

@@ -17,15 +17,23 @@ _USERS: dict[str, type[Method]] = {}
 
 
 def find(name: str) -> type[Method]:
-    """The class of one of our methods, or of a registered one."""
-    if name in NAMES:
-        method: type[Method] = import_module(f"{__package__}.{METHOD_FOLDERS[name]}.{name}").build
-        return method
-    if name not in list(_USERS):
+    """The class of a registered method or else of a built-in, so that a later built-in never displaces yours."""
+    if is_users(name):
+        return _USERS[name]
+    if name not in NAMES:
         raise C2PromptError(
             f"{unknown('method', str(name), [*NAMES, *_USERS])} A method of your own must be imported first."
         )
-    return _USERS[name]
+    return _built_in(name)
+
+
+def is_users(name: str) -> bool:
+    return name in list(_USERS)  # A list, since a config may hold a value that cannot be hashed.
+
+
+def _built_in(name: str) -> type[Method]:
+    method: type[Method] = import_module(f"{__package__}.{METHOD_FOLDERS[name]}.{name}").build
+    return method
 
 
 def register(method: AnyMethod) -> AnyMethod:
@@ -43,8 +51,10 @@ def register(method: AnyMethod) -> AnyMethod:
             "in lower-case letters, digits and underscores."
         )
     name = str(defaults["name"])
-    if name not in NAMES:
-        _USERS[name] = method
-    elif find(name) is not method:
+    if name in NAMES and method is _built_in(name):
+        _USERS.pop(name, None)
+    elif name in NAMES and issubclass(method.Settings, _built_in(name).Settings):
         raise C2PromptError(f"The name {name} is taken. Give {method.__name__}.Settings.name another default.")
+    else:
+        _USERS[name] = method
     return method

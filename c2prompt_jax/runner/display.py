@@ -9,15 +9,15 @@ from rich import box
 from rich.table import Table
 
 from c2prompt_jax.aggregation.interface import name_of
-from c2prompt_jax.backends.vmap.evaluation import Score
 from c2prompt_jax.backends.vmap.planner import Execution, image_steps
 from c2prompt_jax.base.messages import duration, say, some
-from c2prompt_jax.methods.interface import TRAINING
+from c2prompt_jax.federation.modes import MODES
+from c2prompt_jax.inference.scores import Score
+from c2prompt_jax.methods.requests import TRAINING
 from c2prompt_jax.runner.experiment import Experiment
 from c2prompt_jax.scenarios.timeline import Timeline
 
 _TASKS_SHOWN = 15
-_BOUNDS = {"alone": "each client alone, with nothing shared", "central": "all images at one client"}
 AVERAGE_NAMES = {"class_incremental": "FAA", "domains": "ACC"}
 _METRICS = {"avg": "Avg", "aia": "AIA", "fm": "FM", "ft": "FT", "bt": "BT", "ct": "CT", "fgt": "FGT"}
 
@@ -30,11 +30,11 @@ def show_plan(experiment: Experiment, execution: Execution) -> None:
     say(f"Devices: {devices}, in {execution.precision}, {at_once} of {plan.clients} clients at a time")
     rule = f" with {name_of(settings.aggregator.source)}" if settings.aggregator.source else ""
     say(f"Method: {settings.method.name}{rule} on {backbone.name} at {backbone.image_size} px, seed {settings.seed}")
-    if settings.federation.mode != "federated":
-        say(f"Bound: {_BOUNDS[settings.federation.mode]}. No client is sampled, drops out or is faulty.")
+    if experiment.mode.bound:
+        say(f"Bound: {experiment.mode.bound}. No client is sampled, drops out or is faulty.")
     say(
         f"Plan: {len(experiment.data.plan.tasks)} tasks, {plan.phases} phases of {plan.rounds_per_phase} rounds, "
-        f"{image_steps(plan, settings.train) * experiment.method.trains:,} image-steps"
+        f"{image_steps(plan, settings.train) * experiment.mode.method.trains:,} image-steps"
     )
     show_tasks(experiment.data.timeline)
 
@@ -99,12 +99,16 @@ def _show_test_details(report: dict[str, Any]) -> None:
         f"Test accuracy is {pooled:.2f} over all images. "
         f"The mean over tasks of their class-balanced accuracy is {balanced:.2f}."
     )
+    if clients := report.get("client_accuracy"):
+        mean, worst = clients["mean"], clients["worst"]
+        say(f"On their own label distributions, clients get {mean:.2f}, and the worst {worst:.2f}.")
     if report["config"]["scenario"]["name"] == "domains":
         for client, metrics in enumerate(report["client_metrics"][:_TASKS_SHOWN]):
             say(f"Client {client}, on its own domains: ACC {_figure(metrics['acc'])}, FGT {_figure(metrics['fgt'])}")
     if held_out := report.get("held_out"):
         say(f"On the held-out images, of {held_out['name']}, accuracy is {held_out['accuracy'][-1]:.2f}.")
-    if report["references"] is None and report["config"].get("federation", {}).get("mode") not in _BOUNDS:
+    mode = MODES[report["config"].get("federation", {}).get("mode", "federated")]
+    if report["references"] is None and not mode.bound:
         say("FT and CT need each task trained alone: add --config.evaluation.references=true.")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -12,25 +12,29 @@ from ml_collections import ConfigDict
 from c2prompt_jax.aggregation import Uploads
 from c2prompt_jax.aggregation.interface import Aggregator, as_rule
 from c2prompt_jax.backends.journal import Journal
-from c2prompt_jax.backends.vmap.backend import VmappedClients
+from c2prompt_jax.backends.memory import WithMemory
+from c2prompt_jax.backends.vmap.backend import VmapBackend
 from c2prompt_jax.backends.vmap.device_cache import DeviceCache
-from c2prompt_jax.backends.vmap.evaluation import Evaluator, Score
+from c2prompt_jax.backends.vmap.evaluation import Evaluator
 from c2prompt_jax.backends.vmap.features import FrozenFeatures
 from c2prompt_jax.backends.vmap.planner import choose_execution
-from c2prompt_jax.backends.vmap.steps import Frozen
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.machine import join_hosts, plain_failures, release_compiled_programs, use_compilation_cache
-from c2prompt_jax.base.settings import FederationSettings
+from c2prompt_jax.base.settings import Settings
 from c2prompt_jax.config.fingerprints import describe_choice
-from c2prompt_jax.federation.isolated import IsolatedClients
-from c2prompt_jax.federation.modes import respondents_of
-from c2prompt_jax.federation.server import ClientsIn, Record, RunState, Server
-from c2prompt_jax.inference.forward import TrainedModel
+from c2prompt_jax.federation.server import Outcome, Server
+from c2prompt_jax.federation.state import RunState
+from c2prompt_jax.inference.forward import Frozen
 from c2prompt_jax.inference.model import Inputs, Model
+from c2prompt_jax.inference.scores import Evaluation, Score
+from c2prompt_jax.methods.requests import Evaluate
 from c2prompt_jax.runner.experiment import Data, Experiment, prepare_experiment, settings_for
 from c2prompt_jax.runner.origin import Origin
-from c2prompt_jax.runner.results import History, plain
 from c2prompt_jax.scenarios.plan import join
+from c2prompt_jax.store.lineage import Lineage, Pins
+from c2prompt_jax.store.results import History, plain
+
+OnProgress = Callable[[str, float], None]  # Is told a request's purpose, and the share of it that is done.
 
 
 @dataclass(frozen=True)
@@ -48,38 +52,25 @@ class RoundLog:
     losses: list[dict[str, Any]] = field(repr=False)
     uploads: Uploads | None = field(repr=False)
     weights: np.ndarray | None = field(repr=False)
-    _record: Record | None = field(repr=False)
+    _outcome: Outcome = field(repr=False)
 
 
 class Engine:
-    """The steps that `run` and `Simulation` are made of. Nothing goes to the devices until a step needs it."""
+    """The steps that `run`, `Simulation` and `Recording` take. Nothing goes to the devices until a step needs it."""
 
     def __init__(self, experiment: Experiment, origin: Origin | None = None) -> None:
         release_compiled_programs()
         settings, self._origin = experiment.settings, origin
-        self.experiment, self.timeline = experiment, experiment.data.timeline
+        self.experiment, self.timeline, self.mode = experiment, experiment.data.timeline, experiment.mode
         self.rounds, self.rounds_per_phase = self.timeline.rounds, self.timeline.rounds_per_phase
-        self.federation = experiment.method.federation
+        self.federation = self.mode.method.federation
         self.execution = choose_execution(experiment.workload(experiment.trained_plan), settings.runtime)
 
         self.rule_description, chosen = describe_choice(settings.aggregator), settings.aggregator.build()
         # A copy is compiled anew, so it sees any value of the user's that has changed since an earlier run.
-        rule = chosen and replace(as_rule(chosen))
-        participation = settings.federation if settings.federation.mode == "federated" else FederationSettings()
-        self._servers = [
-            Server(
-                member.method,
-                member.timeline,
-                experiment.weights.backbone,
-                rule or as_rule(member.method.aggregator),
-                participation,
-            )
-            for member in experiment.members
-        ]
-        clients = [member.client for member in experiment.members if member.client is not None]
-        self.arrangement = (
-            IsolatedClients(dict(zip(clients, self._servers, strict=True)), self.timeline) if clients else self.server
-        )
+        rule, participation = chosen and replace(as_rule(chosen)), self.mode.participation(settings)
+        self.servers = [Server(member.method, member.timeline, rule, participation) for member in self.mode.members]
+        self._latest_memory: dict[int, Any] = {}
 
     @classmethod
     def of(
@@ -88,22 +79,40 @@ class Engine:
         settings = settings_for(config, aggregator, data)
         join_hosts(settings.runtime)
         with plain_failures():
-            use_compilation_cache(settings.runtime)
-            origin = Origin.of(settings)
-            lineage, pins = (origin.lineage, origin.pins) if origin else (None, None)
-            return cls(prepare_experiment(settings, data, pins, lineage), origin)
+            return cls.assemble(settings, data, Origin.of(settings))
+
+    @classmethod
+    def assemble(
+        cls, settings: Settings, data: Data, origin: Origin | None = None, stored: Mapping[str, Any] | None = None
+    ) -> "Engine":
+        """Loads the weights and the data. `stored` is the manifest of the run itself, if it was started before."""
+        pins = Pins.of(stored) if stored else origin.pins if origin else Pins()
+        earlier = stored or (origin and origin.manifest)
+        if earlier and earlier["config"]["backbone"]["name"] != settings.backbone.name:
+            pins = pins._replace(revision=None)
+        lineage = origin.lineage if origin else Lineage.of(stored if stored and settings.origin.workdir else {})
+        use_compilation_cache(settings.runtime)
+        return cls(prepare_experiment(settings, data, pins, lineage), origin)
+
+    def blank_state(self) -> RunState:
+        return self.mode.joined([server.init() for server in self.servers])
+
+    def start(self) -> tuple[RunState, History]:
+        """What the first round to be played starts from: the origin's state and history, if there is one."""
+        blank = self.blank_state()
+        return (
+            self._origin.inherit(self.experiment, blank, self.rule_description) if self._origin else (blank, History())
+        )
 
     def init(self) -> RunState:
-        return self.start()[0]
+        return self._noted(self.start()[0])
 
-    def round(
-        self, state: RunState, on_progress: Callable[[str, float], None] | None = None
-    ) -> tuple[RunState, RoundLog]:
+    def round(self, state: RunState, on_progress: OnProgress | None = None) -> tuple[RunState, RoundLog]:
         if state.rounds_done >= self.rounds:
             raise C2PromptError(f"All {self.rounds} rounds have been played.")
         journal = Journal(on_progress) if on_progress else Journal()
         with plain_failures():
-            next_state, outcome = self.arrangement.play(state, self.clients_in(journal))
+            next_state, outcome = self.mode.play(self.servers, self._with_memory(state), self.backend(journal), journal)
             jax.block_until_ready(next_state)
         weights = outcome.diagnostics.pop("weights", None)
         summary = {
@@ -114,26 +123,38 @@ class Engine:
             "diagnostics": plain(outcome.diagnostics),
         }
         weights = None if weights is None else np.asarray(weights)
-        return next_state, RoundLog(summary, journal.losses, outcome.uploads, weights, outcome.record)
+        return self._noted(next_state), RoundLog(summary, journal.losses, outcome.uploads, weights, outcome)
 
-    def evaluate(self, state: RunState, on_progress: Callable[[float], None] = lambda share: None) -> dict[str, Score]:
+    def evaluate(self, state: RunState) -> dict[str, Score]:
+        return self.evaluation(state).scores
+
+    def evaluation(
+        self, state: RunState, on_progress: OnProgress | None = None, split: str | None = None
+    ) -> Evaluation:
+        """Of every split or else, more quickly, of one and only as the scenario tests it."""
+        _require_trained(state)
+        everyone, personal = np.ones(self.timeline.clients, bool), self.mode.personal_predictor(state)
+        request = Evaluate(
+            purpose="testing",
+            now=self.timeline.round(state.rounds_done - 1),
+            who=everyone,
+            unlabelled=~everyone,
+            models=self.mode.models(state),
+            task_free=self.experiment.settings.evaluation.task_free and split is None,
+            personal=personal,
+            split=split,
+        )
+        backend = self.backend(Journal(on_progress) if on_progress else Journal())
         with plain_failures():
-            task_free = self.experiment.settings.evaluation.task_free
-            return self.evaluator.scores(self._respondents(state), task_free, on_progress)
+            memory = {} if personal is None else self._with_memory(state).clients
+            evaluation: Evaluation = WithMemory(backend, memory).answer(request).values
+        return evaluation
 
     def model(self, state: RunState, client: int | None = None) -> Model:
+        _require_trained(state)
         data = self.experiment.data
         inputs = Inputs(data.centre, self.experiment.settings.data.pixel_range, data.has_colour)
-        return Model(self.frozen, self._respondents(state), self.timeline, inputs, client)
-
-    def score(self, state: RunState, split: str) -> Score:
-        return self.evaluator.split_scores(self._respondents(state), split, task_free=False)[split]
-
-    def start(self) -> tuple[RunState, History]:
-        fresh = self.arrangement.init()
-        return (
-            self._origin.inherit(self.experiment, fresh, self.rule_description) if self._origin else (fresh, History())
-        )
+        return Model(self.frozen, self.mode.models_for(state, client), self.timeline, inputs, client)
 
     def fill_features(self, first_phase: int = 0) -> int:
         """Caches the queries that the phases from `first_phase` on will ask for. Returns how many were new."""
@@ -144,24 +165,27 @@ class Engine:
         trained = join([holding.rows for holding in holdings if holding.last_phase >= first_phase])
         return self.features.fill([join([trained, *tested]), trained][: self.execution.views])
 
-    def clients_in(self, journal: Journal) -> ClientsIn:
-        return partial(VmappedClients, self.device_cache, self.federation, journal=journal)
+    def backend(self, journal: Journal) -> VmapBackend:
+        return VmapBackend(self.device_cache, self.evaluator, self.federation, journal)
 
     @property
     def server(self) -> Server:
-        """The only one, or the first client's if each is alone."""
-        return self._servers[0]
+        """The only server, or the first client's if each is alone."""
+        return self.servers[0]
 
     @cached_property
     def frozen(self) -> Frozen:
         run = self.execution
         prepared = self.experiment.weights.backbone.prepared(run.precision, run.unroll, run.remat)
-        frozen: Frozen = run.devices.put(Frozen(prepared, self.experiment.method.first_block))
+        frozen: Frozen = run.devices.put(Frozen(prepared, self.mode.method.first_block))
         return frozen
 
     @cached_property
     def features(self) -> FrozenFeatures:
-        return FrozenFeatures(self.frozen.backbone, self.execution, self.experiment)
+        experiment = self.experiment
+        return FrozenFeatures(
+            self.frozen.backbone, self.execution, experiment.settings, experiment.weights, experiment.data
+        )
 
     @cached_property
     def device_cache(self) -> DeviceCache:
@@ -173,7 +197,19 @@ class Engine:
         tests = self.experiment.settings.evaluation.test
         return Evaluator(self.frozen, self.execution, self.experiment.data, self.features, tests)
 
-    def _respondents(self, state: RunState) -> list[TrainedModel]:
-        if not state.rounds_done:
-            raise C2PromptError("There is no model before the first round. Play one with `round`.")
-        return respondents_of(self.experiment.members, state.method, state.rounds_done - 1)
+    def _noted(self, state: RunState) -> RunState:
+        self._latest_memory = {state.rounds_done: state.clients}
+        return state
+
+    def _with_memory(self, state: RunState) -> RunState:
+        """A state that was built by hand from the server's three parts takes the memory that the latest step left."""
+        if state.clients is not None or not self.mode.method.initial_client_memory():
+            return state
+        if state.rounds_done not in self._latest_memory:
+            raise C2PromptError("This state lacks the clients' memory. Change a state with state._replace(method=...).")
+        return state._replace(clients=self._latest_memory[state.rounds_done])
+
+
+def _require_trained(state: RunState) -> None:
+    if not state.rounds_done:
+        raise C2PromptError("There is no model before the first round. Play one with `round`.")

@@ -1,9 +1,10 @@
 """Gathers what a run needs. The steps go from cheap to costly, so that a mistake shows before the long work."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from ml_collections import ConfigDict
@@ -11,21 +12,26 @@ from ml_collections import ConfigDict
 from c2prompt_jax import methods, scenarios
 from c2prompt_jax.aggregation.interface import Aggregator, as_rule
 from c2prompt_jax.backbone.loading import Weights, load_weights
+from c2prompt_jax.backends.prepared_data import PreparedData
+from c2prompt_jax.backends.shapes import one_client
 from c2prompt_jax.backends.vmap.planner import Workload
+from c2prompt_jax.base.arrays import size_in_bytes
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.messages import keep_only_notes, note, notes_so_far
 from c2prompt_jax.base.reuse import reused
 from c2prompt_jax.base.settings import Settings
 from c2prompt_jax.config import base_config, flatten, resolve, resolve_stored
+from c2prompt_jax.config.optimizer_choice import require_optimizer
 from c2prompt_jax.config.rule_choice import RuleChoice
 from c2prompt_jax.data.own.arrays import Arrays
 from c2prompt_jax.data.sources import is_own
-from c2prompt_jax.federation.isolated import pooled_plan
-from c2prompt_jax.federation.modes import Member, build_method, members_of
-from c2prompt_jax.methods.interface import Method
-from c2prompt_jax.runner.preparation import PreparedData, check_data_settings, prepare_data
+from c2prompt_jax.federation.modes import MODES, Federated, require_federated
+from c2prompt_jax.federation.server import Server
+from c2prompt_jax.methods.requests import Minimise
+from c2prompt_jax.runner.preparation import check_data_settings, prepare_data
 from c2prompt_jax.scenarios.plan import Plan
 from c2prompt_jax.scenarios.timeline import TaskOutline, Timeline
+from c2prompt_jax.store.lineage import Lineage, Pins
 
 Data = Arrays | Sequence[Arrays | None] | None
 
@@ -34,49 +40,31 @@ _PER_ROUND = ("sample_share", "dropout", "scaled_clients", "broken_clients")
 
 
 @dataclass(frozen=True)
-class Lineage:
-    """The runs that came before this one."""
-
-    configs: list[dict[str, Any]] = field(default_factory=list)  # Of those that it continues, the earliest first.
-    fingerprint: str | None = None  # Of their data.
-    origin: dict[str, Any] | None = None  # The round, fields, rule and data of the run that it starts from.
-
-
-class Pins(NamedTuple):
-    """What a stored run was trained with, for a run that resumes it or starts from it."""
-
-    revision: str | None = None  # On the Hub.
-    weights: str | None = None  # Fingerprints.
-    data: str | None = None
-
-    @classmethod
-    def of(cls, manifest: Mapping[str, Any]) -> "Pins":
-        return cls(manifest["weights"]["revision"], manifest["weights"]["fingerprint"], manifest["data"]["fingerprint"])
-
-
-@dataclass(frozen=True)
 class Experiment:
     settings: Settings
     weights: Weights
     data: PreparedData
     lineage: Lineage = field(default_factory=Lineage)
+    stable_slots: bool = True
 
     @cached_property
-    def members(self) -> list[Member]:
-        return members_of(self.settings, self.data.timeline, self.weights.backbone.architecture)
+    def mode(self) -> Federated:
+        kind = MODES[self.settings.federation.mode]
+        return kind(self.settings, self.data.timeline, self.weights.backbone, self.stable_slots)
 
     @cached_property
     def trained_plan(self) -> Plan:
-        """Who really trains on what. Testing always follows `data.plan`."""
-        is_central = self.settings.federation.mode == "central"
-        return pooled_plan(self.data.plan, self.members[0].timeline) if is_central else self.data.plan
+        return self.mode.trained_plan(self.data.plan)
 
     @cached_property
-    def method(self) -> Method:
-        """For all clients of the trained plan."""
-        if self.members[0].client is None:
-            return self.members[0].method
-        return build_method(self.settings, self.data.timeline, self.weights.backbone.architecture)
+    def client_bytes(self) -> tuple[int, int]:
+        """Of what one client trains in a round, and of its other values."""
+        timeline, requests = self.mode.members[0].timeline, []
+        # A method that cannot be rehearsed on zeros is planned for as a small one. Its mistakes show when it runs.
+        with suppress(Exception):
+            requests = Server(self.mode.build_method(timeline), timeline).rehearse().requests
+        trainings = [one_client((each.params, each.own)) for each in requests if isinstance(each, Minimise)]
+        return max(((size_in_bytes(params), size_in_bytes(own)) for params, own in trainings), default=(0, 0))
 
     def workload(self, plan: Plan) -> Workload:
         return Workload(
@@ -84,9 +72,10 @@ class Experiment:
             self.settings.train,
             self.weights.backbone.architecture,
             self.data.training_images.shape,
-            self.method.first_block,
-            self.method.label_token_count,
+            self.mode.method.first_block,
+            self.mode.method.label_token_count,
             max(len(task.test) for task in self.data.plan.tasks),
+            *self.client_bytes,
         )
 
 
@@ -98,8 +87,9 @@ def settings_for(config: ConfigDict | Mapping[str, Any], aggregator: Aggregator 
         settings = replace(settings, aggregator=RuleChoice(aggregator, is_argument=True))
     if (given := _listed(data)) and given[-1] is not None:
         settings = replace(settings, data=replace(settings.data, name=IN_MEMORY, path=None))
-    if settings.federation.mode != "federated" and (settings.evaluation.references or settings.runtime.record_uploads):
-        raise C2PromptError("evaluation.references and runtime.record_uploads need federation.mode=federated.")
+    require_optimizer(settings.train)
+    if settings.evaluation.references or settings.runtime.record_uploads:
+        require_federated([settings.federation.mode], "evaluation.references and runtime.record_uploads")
     if settings.evaluation.references and not settings.evaluation.test:
         raise C2PromptError("evaluation.references are measured on test images, so they need evaluation.test=true.")
     method = methods.find(settings.method.name)
@@ -136,7 +126,7 @@ def prepare_experiment(
         lambda: load_weights(settings.backbone, pins.revision, pins.weights),
         suits=lambda loaded: loaded.fingerprint == pins.weights if pins.weights else not loaded.has_old_positions,
     )
-    jax.eval_shape(build_method(settings, _SMALLEST_TIMELINE, weights.backbone.architecture).init)
+    jax.eval_shape(Federated(settings, _SMALLEST_TIMELINE, weights.backbone).method.init)
 
     prepared = _prepare_as_stored(stages, arrays, lineage.fingerprint, pins.data)
     if (latest := max(settings.runtime.keep_rounds, default=0)) > prepared.plan.rounds:
@@ -146,7 +136,7 @@ def prepare_experiment(
             "evaluation.test=false needs validation images in every task, those of any earlier run too. "
             "Set data.validation_share, for example to 0.2."
         )
-    return Experiment(settings, weights, prepared, lineage)
+    return Experiment(settings, weights, prepared, lineage, pins.stable_slots)
 
 
 def _prepare_as_stored(

@@ -9,25 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 
 from c2prompt_jax import config
+from c2prompt_jax.backends.memory import initial_memory
 from c2prompt_jax.base.arrays import PyTree
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.messages import some
 from c2prompt_jax.base.settings import Settings
-from c2prompt_jax.config.fingerprints import describe_method
-from c2prompt_jax.federation.modes import build_method
-from c2prompt_jax.federation.server import RunState
-from c2prompt_jax.runner.experiment import Experiment, Lineage, Pins
-from c2prompt_jax.runner.results import History
+from c2prompt_jax.config.fingerprints import describe_method, require_same_owner
+from c2prompt_jax.federation.modes import Federated, require_federated
+from c2prompt_jax.federation.state import RunState
+from c2prompt_jax.runner.experiment import Experiment
 from c2prompt_jax.scenarios.timeline import Timeline
 from c2prompt_jax.store import identity
-from c2prompt_jax.store.checkpoints import Checkpoint, Checkpoints
+from c2prompt_jax.store.checkpoints import Checkpoints
+from c2prompt_jax.store.lineage import Lineage, Pins
+from c2prompt_jax.store.results import History
 from c2prompt_jax.store.workdir import Workdir
 
-_FREE_IN_A_FORK = ("aggregator.", "origin.")
-_FIXED_IN_A_CONTINUATION = (
-    *("method.", "backbone.", "data.resize", "data.centre_share", "data.interpolation"),
+_FREE_IN_A_FORK = {"aggregator", "origin"}
+_FIXED_IN_A_CONTINUATION = {
+    *("method", "backbone", "data.resize", "data.centre_share", "data.interpolation"),
     *("train.augment", "scenario.rounds_per_phase"),
-)
+}
 
 
 @dataclass(frozen=True)
@@ -51,13 +53,10 @@ class Origin:
         rounds = Timeline.from_dict(manifest["timeline"]).rounds
         origin = cls(folder, manifest, settings.origin.round or rounds, is_fork)
         earlier_mode = manifest["config"].get("federation", {}).get("mode", "federated")
-        if not settings.federation.mode == earlier_mode == "federated":
-            raise C2PromptError("Only a run with federation.mode=federated can be forked or continued, by another.")
-        differences = [
-            line
-            for line in identity.config_differences(settings, manifest)
-            if (not line.startswith(_FREE_IN_A_FORK) if is_fork else line.startswith(_FIXED_IN_A_CONTINUATION))
-        ]
+        require_federated([settings.federation.mode, earlier_mode], "A fork or a continuation, and its origin,")
+        require_same_owner(manifest)
+        changes = identity.config_differences(settings, manifest)
+        differences = [sentence for field, sentence in changes.items() if not _may_change(field, is_fork)]
         if differences:
             rule = "A fork may change only the rule" if is_fork else "A continuation keeps the method and the backbone"
             raise C2PromptError("\n  ".join([f"{rule}, but these differ from {folder.path}:", *differences]))
@@ -71,12 +70,12 @@ class Origin:
 
     @property
     def pins(self) -> Pins:
-        """A continuation brings data of its own."""
-        return Pins.of(self.manifest) if self.is_fork else Pins.of(self.manifest)._replace(data=None)
+        """A continuation brings data of its own, and draws its slots as any new run does."""
+        return Pins.of(self.manifest) if self.is_fork else Pins.of(self.manifest)._replace(data=None, stable_slots=True)
 
     @property
     def lineage(self) -> Lineage:
-        earlier = Lineage(**self.manifest.get("lineage", {}))
+        earlier = Lineage.of(self.manifest)
         fields, defaults = identity.defining_fields(self.manifest["config"]), self.manifest["defaults"]
         origin = {
             "round": self.rounds_done,
@@ -99,16 +98,13 @@ class Origin:
         if self.is_fork and experiment.data.fingerprint != self.manifest["data"]["fingerprint"]:
             raise C2PromptError(f"The images are not those that {self.folder.path} was trained on.")
         timeline = Timeline.from_dict(self.manifest["timeline"])
-        method = build_method(
-            config.resolve_stored(self.manifest["config"]), timeline, experiment.weights.backbone.architecture
-        )
+        method = Federated(config.resolve_stored(self.manifest["config"]), timeline, experiment.weights.backbone).method
         same_rule = self.is_fork and rule == self.manifest["aggregator"]
-        stored: Checkpoint = self._checkpoints().read(
-            self.rounds_done, method.init(), fresh.rule if same_rule else None
-        )
-        history = History(**stored.record | {"log_bytes": 0})
-        state = jax.tree.map(_grown, stored.state, fresh.method)
-        return RunState(self.rounds_done, state, stored.memory if same_rule else fresh.rule), history
+        templates = method.init(), fresh.rule if same_rule else None, initial_memory(method)
+        stored = self._checkpoints().read(self.rounds_done, *templates)
+        state, clients = jax.tree.map(_grown, (stored.state, stored.clients), (fresh.method, fresh.clients))
+        rule_state, history = stored.memory if same_rule else fresh.rule, History(**stored.record | {"log_bytes": 0})
+        return RunState(self.rounds_done, jax.tree.map(jnp.asarray, state), rule_state, clients), history
 
     def _checkpoints(self) -> Checkpoints:
         stores = self.folder.kept, self.folder.checkpoints
@@ -124,8 +120,13 @@ class Origin:
         )
 
 
+def _may_change(field: str, is_fork: bool) -> bool:
+    names = {field, field.partition(".")[0]}  # Its own, and its section's.
+    return bool(names & _FREE_IN_A_FORK) if is_fork else not names & _FIXED_IN_A_CONTINUATION
+
+
 def _grown(old: PyTree, new: PyTree) -> PyTree:
     """Tasks, holdings, classes and clients keep their numbers, so the old state is a corner of the new."""
     grown = np.array(new)
     grown[tuple(map(slice, old.shape))] = old
-    return jnp.asarray(grown)
+    return grown

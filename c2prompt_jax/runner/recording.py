@@ -11,15 +11,16 @@ from c2prompt_jax.aggregation.interface import Aggregator, as_rule
 from c2prompt_jax.backends.journal import Journal
 from c2prompt_jax.base.arrays import PyTree, flatten_from
 from c2prompt_jax.base.errors import C2PromptError
-from c2prompt_jax.base.machine import plain_failures, use_compilation_cache
+from c2prompt_jax.base.machine import plain_failures
 from c2prompt_jax.base.messages import some
 from c2prompt_jax.base.settings import RuntimeSettings
 from c2prompt_jax.config import resolve_stored
-from c2prompt_jax.config.fingerprints import describe_method
-from c2prompt_jax.federation.server import Outcome, RunState
+from c2prompt_jax.config.fingerprints import describe_method, require_same_owner
+from c2prompt_jax.federation.server import Outcome
+from c2prompt_jax.federation.state import RunState
 from c2prompt_jax.runner.engine import Engine
-from c2prompt_jax.runner.experiment import Data, Lineage, Pins, prepare_experiment
-from c2prompt_jax.runner.results import plain
+from c2prompt_jax.runner.experiment import Data
+from c2prompt_jax.store.results import plain
 from c2prompt_jax.store.workdir import Workdir
 
 
@@ -64,6 +65,7 @@ class Recording:
             raise C2PromptError(
                 f"{self._folder.path} has no recorded round. Run it afresh with runtime.record_uploads=true."
             )
+        require_same_owner(manifest)
         settings = resolve_stored(manifest["config"])
         if data_path is not None:
             settings = replace(settings, data=replace(settings.data, path=os.fspath(data_path)))
@@ -71,14 +73,12 @@ class Recording:
             raise C2PromptError(f"The source of the method {settings.method.name} has changed since it was recorded.")
         runtime = RuntimeSettings(precision=settings.runtime.precision)
         with plain_failures():
-            use_compilation_cache(runtime)
-            lineage = Lineage(**manifest.get("lineage", {}))
-            experiment = prepare_experiment(replace(settings, runtime=runtime), data, Pins.of(manifest), lineage)
-            found = experiment.data.fingerprint, experiment.weights.fingerprint
-            if found != (manifest["data"]["fingerprint"], manifest["weights"]["fingerprint"]):
-                raise C2PromptError(f"The images or the weights are no longer those of {self._folder.path}.")
-            self._engine = Engine(experiment)
-        self._template = self._engine.server.rehearse()[1]
+            self._engine = Engine.assemble(replace(settings, runtime=runtime), data, stored=manifest)
+        experiment = self._engine.experiment
+        found = experiment.data.fingerprint, experiment.weights.fingerprint
+        if found != (manifest["data"]["fingerprint"], manifest["weights"]["fingerprint"]):
+            raise C2PromptError(f"The images or the weights are no longer those of {self._folder.path}.")
+        self._template = self._engine.server.rehearse().record
 
     def uploads(self, round: int) -> Uploads:
         """As a plain function was given them in that round, or would have been."""
@@ -94,7 +94,7 @@ class Recording:
         state, outcome = self._exchange(rule, round)
         assert outcome.uploads is not None and outcome.result is not None
         split = self._engine.evaluator.splits[-1]
-        by_task = self._engine.score(state, split)["accuracy"]
+        by_task = self._engine.evaluation(state, split=split).scores[split]["accuracy"]
         weights = outcome.diagnostics.pop("weights", None)
         weights = _fitted_weights(outcome.uploads, outcome.result) if weights is None else np.asarray(weights)
         return Replay(
@@ -109,11 +109,12 @@ class Recording:
     def _exchange(self, rule: Rule, number: int) -> tuple[RunState, Outcome]:
         if number not in self.rounds:
             raise C2PromptError(f"Round {number!r} was not recorded. Choose from: {some(self.rounds, 20)}.")
-        server = replace(self._engine.server, rule=rule)
+        server, journal = replace(self._engine.server, chosen_rule=rule), Journal()
         with plain_failures():
-            record = self._folder.records.read(number, self._template).state
-            state = RunState(int(number), record.state, server.init().rule)
-            return server.exchange(state, self._engine.clients_in(Journal()), record.trained, all_weights=True)
+            blank = server.init()
+            stored = self._folder.records.read(number, self._template, clients=blank.clients)
+            state = RunState(int(number), stored.state.state, blank.rule, stored.clients)
+            return server.exchange(state, self._engine.backend(journal), journal, stored.state)
 
 
 def _fitted_weights(uploads: Uploads, result: Uploads) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from c2prompt_jax.backends.journal import Journal
-from c2prompt_jax.backends.vmap.backend import VmappedClients
+from c2prompt_jax.backends.vmap.backend import VmapBackend
 from c2prompt_jax.backends.vmap.device_cache import DeviceCache
 from c2prompt_jax.backends.vmap.planner import choose_execution
 from c2prompt_jax.base.arrays import PyTree
@@ -15,9 +15,10 @@ from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.messages import progress, say
 from c2prompt_jax.base.settings import FederationSettings
 from c2prompt_jax.federation.lockstep import Player, play_together
-from c2prompt_jax.federation.modes import build_method
-from c2prompt_jax.federation.server import RunState, Server
-from c2prompt_jax.inference.forward import TrainedModel
+from c2prompt_jax.federation.server import Server
+from c2prompt_jax.federation.state import RunState, joined, separated
+from c2prompt_jax.inference.trained import TrainedModel
+from c2prompt_jax.methods import Federation
 from c2prompt_jax.runner.display import within_round
 from c2prompt_jax.runner.engine import Engine
 from c2prompt_jax.scenarios.plan import Plan
@@ -27,7 +28,6 @@ from c2prompt_jax.store.checkpoints import Checkpoints
 
 def reference_servers(engine: Engine) -> list[Server]:
     """A healthy federation for each task. The rule is tried on the first, since it sees fewer clients there."""
-    settings, architecture = engine.experiment.settings, engine.experiment.weights.backbone.architecture
     timeline = Timeline.of(_side_by_side(engine.experiment.data.plan), engine.experiment.data.catalogue)
     timelines = [
         replace(
@@ -39,9 +39,7 @@ def reference_servers(engine: Engine) -> list[Server]:
         for task in timeline.tasks
     ]
     healthy = replace(engine.server, participation=FederationSettings())
-    servers = [
-        replace(healthy, method=build_method(settings, alone, architecture), timeline=alone) for alone in timelines
-    ]
+    servers = [replace(healthy, method=engine.mode.build_method(alone), timeline=alone) for alone in timelines]
     try:
         servers[0].init()
     except C2PromptError as error:
@@ -54,40 +52,43 @@ def train_references(
 ) -> dict[str, list[float | None]]:
     """Each task's test accuracy alone, after `one_round` and after `all_rounds`, as many as it had in the run."""
     experiment, data = engine.experiment, engine.experiment.data
-    settings, architecture = experiment.settings, experiment.weights.backbone.architecture
+    settings = experiment.settings
     plan = _side_by_side(data.plan)
     timeline = Timeline.of(plan, data.catalogue)
     engine.device_cache.clear()
     engine.evaluator.release()
     same_mesh = replace(settings.runtime, client_shards=engine.execution.devices.rows)
     execution = choose_execution(experiment.workload(plan), same_mesh)
-    shelf = DeviceCache(engine.frozen, execution, plan, data.training_images, settings.train, engine.features)
-    federation = timeline.federation(settings, architecture)
+    cache = DeviceCache(engine.frozen, execution, plan, data.training_images, settings.train, engine.features)
+    federation = Federation.of(timeline, settings, experiment.weights.backbone)
 
-    _, states, memories = map(list, zip(*(server.init() for server in servers), strict=True))
+    blank = joined([server.init() for server in servers])
     accuracy: dict[str, Any] = {name: [None] * len(servers) for name in ("one_round", "all_rounds")}
-    done = 0
-    if checkpoints and (restored := checkpoints.restore(states, memories)):
-        done, states, accuracy, memories = restored
+    done, states = 0, separated(blank)
+    if checkpoints and (restored := checkpoints.restore(blank.method, blank.rule, blank.clients)):
+        done, accuracy = restored.rounds_done, restored.record
+        states = separated(RunState(done, restored.state, restored.memory, restored.clients))
 
     with progress("References", timeline.rounds, done) as report:
         for number in range(done, timeline.rounds):
-            players = {
-                task: Player(
-                    np.array(timeline.tasks[task].clients),
-                    partial(server.play, RunState(number, states[task], memories[task])),
+            running = [task for task, server in enumerate(servers) if number < server.timeline.rounds]
+            players = [
+                Player(
+                    np.array(timeline.tasks[task].clients), partial(servers[task].play, states[task], journal=Journal())
                 )
-                for task, server in enumerate(servers)
-                if number < server.timeline.rounds
-            }
-            journal = Journal(within_round(report, number, "References", 1.0))
-            played = play_together(players, partial(VmappedClients, shelf, federation, journal=journal), timeline)
-            for task, ((_, states[task], memories[task]), _) in played.items():
+                for task in running
+            ]
+            backend = VmapBackend(
+                cache, engine.evaluator, federation, Journal(within_round(report, number, "References", 1.0))
+            )
+            for task, (state, _) in zip(running, play_together(players, backend, timeline), strict=True):
+                states[task] = state
                 for name, last_round in ("one_round", 0), ("all_rounds", servers[task].timeline.rounds - 1):
                     if number == last_round:
-                        accuracy[name][task] = _accuracy(engine, servers[task], states[task], number, task)
+                        accuracy[name][task] = _accuracy(engine, servers[task], state.method, number, task)
             if checkpoints:
-                checkpoints.save(number + 1, states, accuracy, memories)
+                whole = joined(states)
+                checkpoints.save(number + 1, whole.method, accuracy, whole.rule, whole.clients)
             say(f"References: round {number} ({number + 1} of {timeline.rounds})")
     return accuracy
 
@@ -114,6 +115,6 @@ def _side_by_side(plan: Plan) -> Plan:
 def _accuracy(engine: Engine, server: Server, state: PyTree, number: int, task: int) -> float | None:
     now, plan = server.timeline.round(number), engine.experiment.data.plan
     predictor = engine.execution.devices.put(server.method.predictor(state, now))
-    respondent = TrainedModel(predictor, server.timeline, number, np.zeros(len(plan.tasks), int))
-    (guesses,) = engine.evaluator.guess([(respondent, task if plan.task_known else None)], plan.tasks[task].test)
+    model = TrainedModel(predictor, server.timeline, number, np.zeros(len(plan.tasks), int))
+    (guesses,) = engine.evaluator.guess([(model, task if plan.task_known else None)], plan.tasks[task].test)
     return engine.evaluator.accuracy(plan.tasks[task].test, guesses)

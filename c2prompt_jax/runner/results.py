@@ -2,23 +2,20 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import jax
 import numpy as np
 
-from c2prompt_jax.backends.vmap.evaluation import Score
-from c2prompt_jax.base.arrays import PyTree, count_values
+from c2prompt_jax.backends.shapes import one_client
 from c2prompt_jax.base.machine import versions
 from c2prompt_jax.config.fingerprints import describe_method
 from c2prompt_jax.equations.metrics import CONVENTIONS, summarize
-from c2prompt_jax.federation.server import LARGEST_MATRIX, RunState, Server
+from c2prompt_jax.federation.server import LARGEST_MATRIX, Server
+from c2prompt_jax.federation.state import RunState
+from c2prompt_jax.methods.requests import Minimise, is_training
+from c2prompt_jax.runner.engine import Engine
 from c2prompt_jax.scenarios.timeline import Timeline
-
-if TYPE_CHECKING:
-    from c2prompt_jax.runner.engine import Engine
-
-FORMAT = 1
+from c2prompt_jax.store.results import FORMAT, History, rounded
 
 
 @dataclass(frozen=True)
@@ -44,27 +41,8 @@ class Result:
         return dict(self.report["metrics"])
 
 
-@dataclass
-class History:
-    """What has been measured so far. It is saved with every checkpoint."""
-
-    scores: list[dict[str, Score]] = field(default_factory=list)  # By phase.
-    rounds: list[dict[str, Any]] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=dict)
-    log_bytes: int = 0
-    weights: Any = None  # Those that the rule reported in the latest round.
-
-    def spent(self, activity: str, seconds: float) -> None:
-        self.seconds[activity] = self.seconds.get(activity, 0.0) + seconds
-
-
-def plain(tree: PyTree) -> Any:
-    """Arrays as the numbers and lists of JSON, with None for what is not finite."""
-    return jax.tree.map(lambda leaf: np.ma.masked_invalid(np.asarray(leaf)[None]).tolist()[0], tree)
-
-
 def build_report(
-    engine: "Engine",
+    engine: Engine,
     state: RunState,
     history: History,
     references: dict[str, Any] | None,
@@ -129,11 +107,17 @@ def _section(
     section = {**by_phase, "metrics": metrics, "recall": history.scores[-1][name]["recall"]}
     if name.endswith("_task_free"):
         return section
+    section["client_accuracy"] = _client_accuracy(history.scores[-1][name].get("client_accuracy"))
     return section | {"task_free": _section(history, f"{name}_task_free", timeline) if timeline.task_known else section}
 
 
+def _client_accuracy(by_client: list[float | None] | None) -> dict[str, Any] | None:
+    known = [accuracy for accuracy in by_client or () if accuracy is not None]
+    return {"by_client": by_client, "mean": float(np.mean(known)), "worst": min(known)} if known else None
+
+
 def _client_metrics(history: History, accuracy: np.ndarray, timeline: Timeline) -> list[dict[str, float | None]]:
-    """ACC and FGT over each client's own tasks, of the server's model or, if it is alone, of its own."""
+    """ACC and FGT over each client's own tasks, of the server's model or, for a client alone, of its own model."""
     spans_of: list[dict[int, list[int]]] = [{} for _ in range(timeline.clients)]
     for index, task in enumerate(timeline.tasks):
         for client, span in zip(task.clients, task.client_spans, strict=True):
@@ -150,7 +134,7 @@ def _client_metrics(history: History, accuracy: np.ndarray, timeline: Timeline) 
     return [of_client(client, spans) for client, spans in enumerate(spans_of)]
 
 
-def _held_out(engine: "Engine", history: History) -> dict[str, Any] | None:
+def _held_out(engine: Engine, history: History) -> dict[str, Any] | None:
     data = engine.experiment.data
     if not len(data.plan.held_out):
         return None
@@ -160,23 +144,14 @@ def _held_out(engine: "Engine", history: History) -> dict[str, Any] | None:
 
 
 def parameters_of(server: Server) -> dict[str, int]:
-    """What one client trains."""
-    federation, trained = server.method.federation, server.rehearse()[1].trained
-    prompts, head = (
-        count_values(trained and trained.params[part]) // federation.clients for part in ("prompts", "head")
-    )
-    if not head and server.method.trains_heads:  # A method without prompts gives the rules its head in their place.
-        prompts, head = 0, prompts
-    label_tokens = federation.task_classes.shape[1] * server.method.label_token_count * federation.width
-    return {"prompts": prompts, "head": head, "label_tokens": label_tokens, "total": prompts + head + label_tokens}
+    """How many values one client trains."""
+    trainings = [each for each in server.rehearse().requests if isinstance(each, Minimise) and is_training(each)]
+    counts = server.method.trained_parameters(one_client(trainings[0].params) if trainings else {})
+    return counts | {"total": sum(counts.values())}
 
 
-def _matrices(engine: "Engine", state: RunState, history: History) -> dict[str, Any]:
-    is_alone = engine.experiment.settings.federation.mode == "alone"
-    of_method = {} if is_alone else engine.server.method.matrices(state.method)
-    small = {name: rounded(matrix) for name, matrix in of_method.items() if len(matrix) <= LARGEST_MATRIX}
+def _matrices(engine: Engine, state: RunState, history: History) -> dict[str, Any]:
+    small = {
+        name: rounded(matrix) for name, matrix in engine.mode.matrices(state).items() if len(matrix) <= LARGEST_MATRIX
+    }
     return small | ({} if history.weights is None else {"W": history.weights})
-
-
-def rounded(matrix: Any) -> Any:
-    return plain(np.asarray(matrix, float).round(5))

@@ -14,20 +14,23 @@ from ml_collections import ConfigDict
 
 from c2prompt_jax.aggregation.interface import Aggregator
 from c2prompt_jax.base.errors import C2PromptError
-from c2prompt_jax.base.machine import join_hosts, plain_failures, require_agreement, use_compilation_cache
+from c2prompt_jax.base.machine import join_hosts, plain_failures, require_agreement
 from c2prompt_jax.base.messages import audience, note, progress, say, some
 from c2prompt_jax.base.settings import Settings
 from c2prompt_jax.config import as_trusted
-from c2prompt_jax.federation.server import RunState
+from c2prompt_jax.config.fingerprints import require_same_owner
+from c2prompt_jax.federation.state import RunState
 from c2prompt_jax.runner import display
 from c2prompt_jax.runner.engine import Engine
-from c2prompt_jax.runner.experiment import Data, Lineage, Pins, prepare_experiment, settings_for
+from c2prompt_jax.runner.experiment import Data, settings_for
 from c2prompt_jax.runner.origin import Origin
 from c2prompt_jax.runner.references import reference_servers, train_references
-from c2prompt_jax.runner.results import History, Result, build_report, rounded
+from c2prompt_jax.runner.results import Result, build_report
 from c2prompt_jax.runner.tracking import Callback, check_tensorboard, scalars_of, tracking
 from c2prompt_jax.store.checkpoints import try_saving
 from c2prompt_jax.store.identity import identity_of, manifest_of
+from c2prompt_jax.store.predictions import write_predictions
+from c2prompt_jax.store.results import History, rounded
 from c2prompt_jax.store.workdir import Workdir
 
 _TRAINING_SHARE = 0.9  # Of a round, on the progress bar.
@@ -89,9 +92,9 @@ def fork(
 
     That run must have had the round in `runtime.keep_rounds`. The other arguments are `run`'s.
     """
-    stored = Workdir(source).require_manifest()["config"]
+    require_same_owner(manifest := Workdir(source).require_manifest())
     origin = {"workdir": os.fspath(source), "round": round}
-    return run(as_trusted(stored) | {"origin": origin}, workdir, aggregator, data=data)
+    return run(as_trusted(manifest["config"]) | {"origin": origin}, workdir, aggregator, data=data)
 
 
 def _report(
@@ -102,24 +105,20 @@ def _report(
     settings = folder.reconcile(settings) if folder else settings
     has_state = bool(folder and folder.checkpoints.rounds())
     origin = Origin.of(settings, needs_state=not has_state)
-    inherited = stored.get("lineage", {}) if stored and settings.origin.workdir else {}
-    lineage = origin.lineage if origin else Lineage(**inherited)
-    earlier = stored or (origin.manifest if origin else None)
-    same_name = earlier and earlier["config"]["backbone"]["name"] == settings.backbone.name
-    pins = Pins.of(stored) if stored else origin.pins if origin else Pins()
-    pins = pins if same_name else pins._replace(revision=None)
-    use_compilation_cache(settings.runtime)
-    engine = Engine(prepare_experiment(settings, data, pins, lineage), None if has_state else origin)
-    manifest = manifest_of(engine.experiment, engine.rule_description)
+    engine = Engine.assemble(settings, data, origin, stored)
+    experiment = engine.experiment
+    described = experiment.lineage, engine.rule_description, experiment.stable_slots
+    manifest = manifest_of(settings, experiment.weights, experiment.data, *described)
     alone = reference_servers(engine) if settings.evaluation.references else None
-    state, history = engine.start()
+    state, history = (engine.blank_state(), History()) if has_state else engine.start()
     require_agreement("their experiment", [identity_of(manifest), {**vars(engine.execution), "devices": None}])
     if folder:
         folder.claim(settings, manifest)
     finished = folder.results() if folder and stored else None
     require_agreement("what their work directory holds", [finished is None, folder and folder.checkpoints.rounds()])
-    if folder and (restored := folder.checkpoints.restore(state.method, state.rule)):
-        state, history = RunState(restored.rounds_done, restored.state, restored.memory), History(**restored.record)
+    if folder and (restored := folder.checkpoints.restore(state.method, state.rule, state.clients)):
+        state = RunState(restored.rounds_done, restored.state, restored.memory, restored.clients)
+        history = History(**restored.record)
     if finished and state.rounds_done < engine.rounds:
         say(
             "This run had finished, but its last checkpoint is damaged or gone, so the missing rounds are played again."
@@ -143,7 +142,7 @@ def _report(
         state = _train(engine, state, history, folder, track)
     if left_out := sorted({client for entry in history.rounds for client in entry.get("left_out", ())}):
         note(f"Uploads that were not finite were left out, of client {some(left_out)}. See `rounds` in the results.")
-    if settings.federation.mode != "alone" and all(entry.get("clients") == [] for entry in history.rounds):
+    if engine.mode.aggregates and all(entry.get("clients") == [] for entry in history.rounds):
         note("No client ever delivered an update, so nothing that they trained is in these scores. Check federation.*.")
 
     def publish(references: dict[str, Any] | None) -> dict[str, Any]:
@@ -187,19 +186,23 @@ def _round(
     history.rounds.append(log.summary | {"seconds": time.monotonic() - started})
     history.weights = None if log.weights is None else rounded(log.weights)
 
-    def testing(share: float) -> None:
-        report(number + _TRAINING_SHARE + (1 - _TRAINING_SHARE) * share, f"Round {number}: testing")
+    def testing(purpose: str, share: float) -> None:
+        report(number + _TRAINING_SHARE + (1 - _TRAINING_SHARE) * share, f"Round {number}: {purpose}")
 
     if state.rounds_done % engine.rounds_per_phase == 0:
         with _timed(history, "testing"):
-            history.scores.append(engine.evaluate(state, testing))
+            evaluation = engine.evaluation(state, testing)
+        history.scores.append(evaluation.scores)
+        if folder and state.rounds_done == engine.rounds and jax.process_index() == 0:
+            with _timed(history, "saving"):
+                write_predictions(folder.predictions_file, engine.experiment.data, evaluation.guesses)
     if folder:
         with _timed(history, "saving"):
             history.log_bytes = folder.log_losses(log.losses, history.log_bytes)
-            if runtime.record_uploads and log._record:
-                folder.records.save(number, log._record, None)
+            if runtime.record_uploads and log._outcome.record:
+                folder.records.save(number, log._outcome.record, None, clients=log._outcome.recorded_memory)
             for store in [folder.kept] * (state.rounds_done in runtime.keep_rounds) + [folder.checkpoints]:
-                store.save(state.rounds_done, state.method, asdict(history), state.rule)
+                store.save(state.rounds_done, state.method, asdict(history), state.rule, state.clients)
     return state
 
 

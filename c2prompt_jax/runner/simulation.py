@@ -6,7 +6,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from c2prompt_jax.aggregation.interface import Aggregator
-from c2prompt_jax.federation.server import RunState
+from c2prompt_jax.federation.state import RunState
 from c2prompt_jax.inference.model import Model
 from c2prompt_jax.runner.engine import Engine, RoundLog
 from c2prompt_jax.runner.experiment import Data

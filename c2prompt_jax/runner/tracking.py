@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from c2prompt_jax.backends.vmap.evaluation import Score
 from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.inference.scores import Score
 
 Callback = Callable[[int, dict[str, float]], Any]
 

@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from c2prompt_jax.backbone.vit import Architecture
-from c2prompt_jax.base.settings import Settings
 from c2prompt_jax.data.catalogue import Catalogue
-from c2prompt_jax.methods.interface import Federation, Round
 from c2prompt_jax.scenarios.plan import Plan, Task
+from c2prompt_jax.scenarios.rounds import Round
 
 
 @dataclass(frozen=True)
@@ -162,21 +160,9 @@ class Timeline:
             self, tasks=tasks, clients=1, head_size=max(len(task.classes) for task in tasks), task_known=False
         )
 
-    def federation(self, settings: Settings, backbone: Architecture) -> Federation:
-        return Federation(
-            seed=settings.seed,
-            train=settings.train,
-            width=backbone.width,
-            depth=backbone.depth,
-            clients=self.clients,
-            phases=self.phases,
-            class_count=len(self.class_names),
-            task_classes=self.task_classes,
-            class_mask=self.class_mask,
-            holding_tasks=self._holdings.tasks,
-            task_phases=self.first_phases,
-            task_known=self.task_known,
-        )
+    @property
+    def holding_tasks(self) -> np.ndarray:
+        return self._holdings.tasks
 
     def round(self, number: int) -> Round:
         phase, in_phase = divmod(number, self.rounds_per_phase)

@@ -1,4 +1,7 @@
-"""Orbax checkpoints by round. Each holds a pytree of arrays, a JSON record, any rule's memory, and checksums."""
+"""Orbax checkpoints by round. Each holds the server's state, a JSON record, the rule's and the clients' memory.
+
+The arrays' names are their paths in the pytrees, and every part has a checksum.
+"""
 
 import hashlib
 import json
@@ -7,7 +10,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +19,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from c2prompt_jax.base.arrays import PyTree
+from c2prompt_jax.base.arrays import PyTree, named_leaves
 from c2prompt_jax.base.errors import C2PromptError, first_line
 from c2prompt_jax.base.messages import note, some
+from c2prompt_jax.store.migrations import split_off_client_memory
 
-FORMAT = 2
+FORMAT = 3
+_CHECKSUMS = {"state": "checksum", "memory": "memory_checksum", "clients": "clients_checksum"}
 _NOT_DAMAGE = re.compile("Permission denied|Too many open files|Input/output error|RESOURCE_EXHAUSTED")
 
 
@@ -34,7 +39,8 @@ class Checkpoint(NamedTuple):
     rounds_done: int
     state: PyTree
     record: Any
-    memory: PyTree = None
+    memory: PyTree = None  # The rule's.
+    clients: PyTree = None  # Their memory.
 
 
 class Checkpoints:
@@ -46,17 +52,13 @@ class Checkpoints:
         names = [entry.name for entry in self._folder.glob("round-*")]
         return sorted((int(name[6:]) for name in names if re.fullmatch(r"round-[0-9]{4,}", name)), reverse=True)
 
-    def save(self, rounds_done: int, state: PyTree, record: Any, memory: PyTree = None) -> None:
-        arrays, remembered = (_named_arrays(tree) for tree in jax.device_get((state, [memory])))
-        checksums = {"checksum": checksum(arrays, record), "memory_checksum": checksum(remembered, None)}
+    def save(self, rounds_done: int, state: PyTree, record: Any, memory: PyTree = None, clients: PyTree = None) -> None:
+        parts = dict(zip(_CHECKSUMS, map(_named_arrays, jax.device_get((state, [memory], clients))), strict=True))
+        checksums = {_CHECKSUMS[name]: checksum(parts[name], record if name == "state" else None) for name in parts}
         notes = {"format": FORMAT, "record": record, **checksums}
         try:
             with _orbax() as (ocp, checkpointer):
-                trees = {
-                    name: ocp.args.StandardSave(tree)
-                    for name, tree in (("state", arrays), ("memory", remembered))
-                    if tree
-                }
+                trees = {name: ocp.args.StandardSave(arrays) for name, arrays in parts.items() if arrays}
                 items = ocp.args.Composite(**trees, notes=ocp.args.JsonSave(notes))
                 checkpointer.save(self._path(rounds_done), items, force=True)
         except Exception as error:  # TensorStore reports a full disk as a ValueError.
@@ -64,11 +66,11 @@ class Checkpoints:
             raise C2PromptError(f"Could not save a checkpoint in {self._folder}: {_explain(error)}") from error
         self._remove_all_but([number for number in self.rounds() if number <= rounds_done][: self._keep])
 
-    def restore(self, template: PyTree, memory: PyTree = None) -> Checkpoint | None:
+    def restore(self, template: PyTree, memory: PyTree = None, clients: PyTree = None) -> Checkpoint | None:
         """The latest sound checkpoint, in the structure and shapes of `template`. None if there are no checkpoints."""
         for number in self.rounds():
             try:
-                return self.read(number, template, memory)
+                return self.read(number, template, memory, clients)
             except _DamagedError as damage:
                 note(f"The checkpoint {self._path(number).name} is damaged ({damage.kind}), so it is skipped.")
         if self.rounds() not in ([], [1]):
@@ -77,9 +79,9 @@ class Checkpoints:
             )
         return None
 
-    def read(self, number: int, template: PyTree, memory: PyTree = None) -> Checkpoint:
+    def read(self, number: int, template: PyTree, memory: PyTree = None, clients: PyTree = None) -> Checkpoint:
         try:
-            return self._read(number, template, memory)
+            return self._read(number, template, memory, clients)
         except (C2PromptError, MemoryError):
             raise
         except Exception as error:  # Damage shows as whatever the reader of the damaged file raises.
@@ -87,27 +89,38 @@ class Checkpoints:
                 raise C2PromptError(f"Could not read {self._path(number)}: {reason[0]}.") from error
             raise _DamagedError(self._path(number), type(error).__name__) from error
 
-    def _read(self, number: int, template: PyTree, memory: PyTree) -> Checkpoint:
+    def _read(self, number: int, template: PyTree, memory: PyTree, clients: PyTree) -> Checkpoint:
         with _orbax() as (ocp, checkpointer):
 
             def restore(item: str, arguments: Any) -> Any:
                 return checkpointer.restore(self._path(number), ocp.args.Composite(**{item: arguments}))[item]
 
-            def tree(item: str, like: PyTree, record: Any, kept_as: str) -> PyTree:
-                if not (wanted := named_leaves(like)):
-                    return like
+            def stored(item: str) -> dict[str, np.ndarray]:
                 # Read as it is stored, so that a sound checkpoint of another shape is not taken for a damaged one.
                 is_stored = (self._path(number) / item).exists()
                 arrays = _named_arrays(restore(item, ocp.args.StandardRestore())) if is_stored else {}
-                if checksum(arrays, record) != notes.get(kept_as, checksum({}, None)):
+                found = checksum(arrays, notes["record"] if item == "state" else None)
+                if found != notes.get(_CHECKSUMS[item], checksum({}, None)):
                     raise ValueError("The checksum does not match.")
-                _require_fit(arrays, wanted, self._path(number))
-                return jax.tree.unflatten(jax.tree.structure(like), [jnp.asarray(arrays[name]) for name in wanted])
+                return arrays
 
             notes = restore("notes", ocp.args.JsonRestore())
             require_known_format(notes, FORMAT, self._path(number))
-            state = tree("state", template, notes["record"], "checksum")
-            return Checkpoint(number, state, notes["record"], *tree("memory", [memory], None, "memory_checksum"))
+            likes = {"state": template, "memory": [memory], "clients": clients}
+            wanted = {item: named_leaves(like) for item, like in likes.items()}
+            parts = {item: stored(item) if wanted[item] else {} for item in likes}
+        if notes["format"] < 3:
+            parts["state"], parts["clients"] = split_off_client_memory(
+                parts["state"], wanted["state"], wanted["clients"]
+            )
+
+        def tree(item: str, convert: Callable[[np.ndarray], Any]) -> PyTree:
+            _require_fit(parts[item], wanted[item], self._path(number))
+            leaves = [convert(parts[item][name]) for name in wanted[item]]
+            return jax.tree.unflatten(jax.tree.structure(likes[item]), leaves)
+
+        state, (rule_state,) = tree("state", jnp.asarray), tree("memory", jnp.asarray)
+        return Checkpoint(number, state, notes["record"], rule_state, tree("clients", np.asarray))
 
     def _path(self, number: int) -> Path:
         return self._folder / f"round-{number:04}"
@@ -185,12 +198,6 @@ def _orbax() -> Iterator[tuple[Any, Any]]:
             yield ocp, checkpointer
     finally:
         logger.setLevel(level)
-
-
-def named_leaves(tree: PyTree) -> dict[str, Any]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in jax.tree.leaves_with_path(tree)
-    }
 
 
 def _named_arrays(tree: PyTree) -> dict[str, np.ndarray]:

@@ -5,36 +5,45 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from c2prompt_jax import config
+from c2prompt_jax.backbone.loading import Weights
+from c2prompt_jax.backends.prepared_data import PreparedData
 from c2prompt_jax.base.messages import note
 from c2prompt_jax.base.settings import Settings
 from c2prompt_jax.config.fingerprints import describe_method
-from c2prompt_jax.runner.experiment import Experiment
 from c2prompt_jax.scenarios.timeline import Timeline
+from c2prompt_jax.store.lineage import Lineage
 
-FORMAT = 2
+FORMAT = 3
 
 # Fingerprints stand for the first four, and references do not touch the federated run.
 _FREE_FIELDS = ("data.path", "data.image_folder", "backbone.name", "origin.workdir", "evaluation.references")
 
 
-def manifest_of(experiment: Experiment, rule: dict[str, str] | None) -> dict[str, Any]:
-    settings, weights = experiment.settings, experiment.weights
+def manifest_of(
+    settings: Settings,
+    weights: Weights,
+    data: PreparedData,
+    lineage: Lineage,
+    rule: dict[str, str] | None,
+    stable_slots: bool,
+) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "config": settings.to_dict(),
         "defaults": config.defaults_of(settings),
-        "timeline": experiment.data.timeline.to_dict(),
-        "data": {"fingerprint": experiment.data.fingerprint},
-        "colour": experiment.data.has_colour,
+        "timeline": data.timeline.to_dict(),
+        "data": {"fingerprint": data.fingerprint},
+        "colour": data.has_colour,
         "weights": {"fingerprint": weights.fingerprint, "revision": weights.revision, "folder": weights.folder},
         "aggregator": rule,
         "method": describe_method(settings.method.name),
-        "lineage": asdict(experiment.lineage),
+        "lineage": asdict(lineage),
+        "stable_slots": stable_slots,
     }
 
 
 def defining_fields(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Its fingerprint stands for the rule's name."""
+    """The fields that make an experiment. The rule's name is left out, since its fingerprint is compared."""
     fields = config.experiment_fields(values)
     return {name: value for name, value in fields.items() if name not in (*_FREE_FIELDS, "aggregator.rule")}
 
@@ -62,16 +71,17 @@ def with_stored_defaults(settings: Settings, manifest: Mapping[str, Any]) -> Set
     return replace(config.resolve_stored(values), aggregator=settings.aggregator, runtime=settings.runtime)
 
 
-def config_differences(settings: Settings, manifest: Mapping[str, Any]) -> list[str]:
+def config_differences(settings: Settings, manifest: Mapping[str, Any]) -> dict[str, str]:
+    """A sentence for each field that differs, by its dotted name."""
     if (now := settings.method.name) != (then := manifest["config"]["method"]["name"]):
-        return [f"method.name is {now!r}, but was {then!r}"]
+        return {"method.name": f"method.name is {now!r}, but was {then!r}"}
     # Resolving gives a field that did not exist yet its default, which is chosen to keep the old behaviour.
     completed = config.resolve_stored(manifest["config"]).to_dict() | {
         "aggregator": manifest["config"].get("aggregator", {})
     }
     current, stored = defining_fields(settings.to_dict()), defining_fields(completed)
     names = [name for name in current if name in stored and current[name] != stored[name]]
-    return [f"{name} is {current[name]!r}, but was {stored[name]!r}" for name in names]
+    return {name: f"{name} is {current[name]!r}, but was {stored[name]!r}" for name in names}
 
 
 def content_differences(current: Mapping[str, Any], stored: Mapping[str, Any]) -> list[str]:

@@ -42,6 +42,7 @@ RESULTS = _SPLIT | _keys(
     rounds=[_keys("round loss seconds bytes_up bytes_down diagnostics")],
     timings=_keys("training total"),
     held_out=_AddedLater(_keys("name images accuracy")),
+    client_accuracy=_AddedLater(_keys("by_client mean worst")),
     parameters=_AddedLater(_keys("prompts head label_tokens total")),
     provenance=_keys(
         "versions devices precision weights_fingerprint data_fingerprint",

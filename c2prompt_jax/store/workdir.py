@@ -13,8 +13,8 @@ from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.messages import some
 from c2prompt_jax.base.settings import Settings
 from c2prompt_jax.base.storage import atomically, local_path, locked
-from c2prompt_jax.runner import results
-from c2prompt_jax.store import identity, required_keys
+from c2prompt_jax.config.fingerprints import require_same_owner
+from c2prompt_jax.store import identity, required_keys, results
 from c2prompt_jax.store.checkpoints import Checkpoints, require_known_format
 
 LOSSES_FORMAT = 1
@@ -25,7 +25,7 @@ class InUseError(C2PromptError):
 
 
 class Workdir:
-    """Of several hosts, all read it, and the first one locks and writes it."""
+    """In a run on several hosts, all of them read it, and the first one locks and writes it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = local_path(path, "A work directory")
@@ -36,7 +36,7 @@ class Workdir:
             Checkpoints(self.path / "records", keep=None),
         )
         self.results_file, self._losses_file = self.path / "results.json", self.path / "losses.jsonl"
-        self._manifest_file = self.path / "experiment.json"
+        self._manifest_file, self.predictions_file = self.path / "experiment.json", self.path / "predictions.csv"
         self._lock: ExitStack | None = None
 
     def __enter__(self) -> "Workdir":
@@ -60,7 +60,7 @@ class Workdir:
                 raise C2PromptError(
                     f"{self._manifest_file} is damaged. Restore it, or use a new work directory."
                 ) from error
-        for name in ("results.json", "losses.jsonl", "checkpoints", "references", "kept", "records"):
+        for name in ("results.json", "losses.jsonl", "predictions.csv", "checkpoints", "references", "kept", "records"):
             if (self.path / name).exists() and not self._manifest_file.exists():
                 raise C2PromptError(
                     f"{self.path} has {name} but no experiment.json, so it is not ours. Use a new work directory."
@@ -77,15 +77,17 @@ class Workdir:
     def reconcile(self, settings: Settings) -> Settings:
         """The settings to run with here, or an error that names how they differ from the stored ones."""
         if stored := self.manifest():
+            require_same_owner(stored)
             settings = identity.with_stored_defaults(settings, stored)
-            self._refuse(identity.config_differences(settings, stored))
+            self._refuse([*identity.config_differences(settings, stored).values()])
         return settings
 
     def claim(self, settings: Settings, manifest: dict[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         self._acquire()
         if stored := self.manifest():
-            self._refuse(identity.config_differences(settings, stored) + identity.content_differences(manifest, stored))
+            differences = identity.config_differences(settings, stored).values()
+            self._refuse([*differences, *identity.content_differences(manifest, stored)])
             manifest = {**manifest, "defaults": manifest["defaults"] | stored["defaults"]}
         if json.loads(json.dumps(manifest)) != stored:
             _write(self._manifest_file, manifest)

@@ -12,10 +12,9 @@ from c2prompt_jax.base.names import METHODS
 from c2prompt_jax.base.storage import local_path
 from c2prompt_jax.base.text import readable
 from c2prompt_jax.config import experiment_fields, resolve_stored
-from c2prompt_jax.methods.interface import TRAINING
-from c2prompt_jax.runner import results
+from c2prompt_jax.methods.requests import TRAINING
 from c2prompt_jax.scenarios.timeline import Timeline
-from c2prompt_jax.store import identity, required_keys
+from c2prompt_jax.store import identity, required_keys, results
 from c2prompt_jax.store.checkpoints import require_known_format
 from c2prompt_jax.store.workdir import Workdir
 from c2prompt_jax.study import sweeps

@@ -24,7 +24,7 @@ from c2prompt_jax.base.arrays import Array, PyTree, einsum, take, where_rows
 from c2prompt_jax.base.errors import C2PromptError, first_line
 from c2prompt_jax.base.seeds import random_for
 from c2prompt_jax.equations.distributions import Moments
-from c2prompt_jax.methods.interface import Batch
+from c2prompt_jax.methods.objective import Batch
 
 _BLOCKS, _COMPONENTS, _TOKENS, _WIDTH, _CLASSES, _LABELS = 2, 3, 4, 6, 9, 7
 _SHARED_FIELDS = ("round", "class_statistics")
@@ -177,7 +177,8 @@ def _close(first: PyTree, second: PyTree) -> bool:
 def _answers(rule: Rule, uploads: Uploads) -> dict[str, PyTree] | None:
     """Runs the requests and penalties on a model that is linear in the prompts."""
     example, random = example_uploads(), random_for(0, "example batch")
-    labels, width = (uploads.heads or example.heads)["weight"].shape[1:]
+    is_linear = isinstance(uploads.heads, dict) and "weight" in uploads.heads
+    labels, width = (uploads if is_linear else example).heads["weight"].shape[1:]
 
     def answer(prompts: PyTree, previous: PyTree, head: PyTree, query: Array, padding: float) -> PyTree:
         def forward(prompts: PyTree, batch: Batch) -> Array:

@@ -151,8 +151,7 @@ def _joined(tree: PyTree) -> np.ndarray:
 
 def _as_if_in_round_one(engine: Engine) -> Any:
     """A first phase's starting state, numbered so that the next round distils, as all but a run's first do."""
-    state, clients = engine.init(), engine.clients_in(Journal())(now := engine.timeline.round(0))
-    return state._replace(rounds_done=1, method=engine.server.method.start_phase(state.method, now, clients))
+    return engine.server.change_phase(engine.init(), engine.backend(Journal()), Journal())._replace(rounds_done=1)
 
 
 @contextmanager

@@ -23,7 +23,7 @@ LINEAR = ["--config=quickstart:linear", "--config.backbone.name=random:tiny", "-
 
 
 def features_of(simulation, client):
-    stock, (store, _, form, shape) = simulation.device_cache.stock[client], simulation.experiment.data.training_images
+    stock, (store, _, form, shape) = simulation.device_cache.held[client], simulation.experiment.data.training_images
     backbone = simulation.frozen.backbone
     return np.asarray(backbone.finish(backbone.embed(store.load(stock.rows, form, shape) / 255), 0), float), stock
 

@@ -118,7 +118,7 @@ def test_the_contrastive_hinge_spans_micro_batches():
     store, _, form, shape = simulation.experiment.data.training_images
 
     def distances(prompts, client):
-        stock, task = simulation.device_cache.stock[client], now.task_ids[client]
+        stock, task = simulation.device_cache.held[client], now.task_ids[client]
         hidden = BACKBONE.encode(store.load(stock.rows, form, shape) / np.float32(255), 7)
         pool = jax.tree.map(lambda leaf, own: leaf.at[task].set(own), state.pool, prompts)
         f, f_r, f_p = (

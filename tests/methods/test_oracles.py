@@ -13,7 +13,7 @@ import c2prompt_jax as c2
 from c2prompt_jax.backends.vmap import steps
 from c2prompt_jax.config import resolve
 from c2prompt_jax.equations import prompts, relations
-from c2prompt_jax.methods.interface import Batch, mean_weights
+from c2prompt_jax.methods.objective import Batch, mean_weights
 from c2prompt_jax.methods.parts.slots import ClientView, SlotObjective, prompted_features
 from c2prompt_jax.methods.prompting import powder
 from c2prompt_jax.scenarios.timeline import TaskOutline, Timeline

@@ -7,9 +7,10 @@ import pytest
 
 import c2prompt_jax as c2
 from c2prompt_jax import cli, methods
+from c2prompt_jax.base.names import shipped_names
 from c2prompt_jax.cli.flags import Parser, add_config_flags, parse_with_config
 from c2prompt_jax.cli.train import default_workdir
-from c2prompt_jax.config import flatten, resolve, shipped_names
+from c2prompt_jax.config import flatten, resolve
 from tests.toys import ROOT, toy_config, toy_flags
 
 
@@ -19,7 +20,7 @@ def parse(*arguments):
     return parse_with_config(parser, list(arguments))[1]
 
 
-@pytest.mark.parametrize("name", shipped_names())
+@pytest.mark.parametrize("name"())
 def test_every_config_loads_under_every_method_and_survives_json(name):
     for method in methods.NAMES:
         settings = resolve(c2.get_config(name, method))

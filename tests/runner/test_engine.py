@@ -12,8 +12,10 @@ import c2prompt_jax as c2
 from c2prompt_jax.backends.journal import Journal
 from c2prompt_jax.backends.vmap.backend import VmappedClients
 from c2prompt_jax.backends.vmap.batches import draw_schedule
+from c2prompt_jax.base.arrays import pytree
 from c2prompt_jax.base.seeds import random_for
-from c2prompt_jax.methods.interface import Objective, Recipe, pytree
+from c2prompt_jax.methods.objective import Objective
+from c2prompt_jax.methods.recipe import Recipe
 from tests.toys import assert_agree, play, simulate, toy_config
 
 
@@ -26,7 +28,7 @@ def uneven_data():
 
 
 def images_of(simulation, client):
-    stock, (store, _, form, shape) = simulation.device_cache.stock[client], simulation.experiment.data.training_images
+    stock, (store, _, form, shape) = simulation.device_cache.held[client], simulation.experiment.data.training_images
     return store.load(stock.rows, form, shape) / np.float32(255), stock
 
 
@@ -37,7 +39,7 @@ def test_a_vmapped_round_agrees_with_a_plain_loop():
     state, now = play(simulation, 1).method, simulation.timeline.round(1)
     clients = VmappedClients(simulation.device_cache, simulation.federation, now, Journal())
     _, uploads = simulation.server.method.train(state, now, clients)
-    backbone, sizes = simulation.frozen.backbone, [len(stock.rows) for stock in simulation.device_cache.stock.values()]
+    backbone, sizes = simulation.frozen.backbone, [len(stock.rows) for stock in simulation.device_cache.held.values()]
     assert len({-(-size // 11) for size in sizes}) > 1
 
     def model(params, task, pixels, tokens):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import c2prompt_jax as c2
-from c2prompt_jax.store.checkpoints import named_leaves
+from c2prompt_jax.base.arrays import named_leaves
 from tests.colours import colour_config, colours
 from tests.pictures import fashion
 from tests.toys import ROOT

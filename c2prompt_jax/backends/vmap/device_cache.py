@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from typing import NamedTuple
@@ -10,23 +11,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from c2prompt_jax.backends.prepared_data import TrainingImages
 from c2prompt_jax.backends.vmap import steps
+from c2prompt_jax.backends.vmap.batches import Schedule
 from c2prompt_jax.backends.vmap.features import FrozenFeatures
+from c2prompt_jax.backends.vmap.inputs import VARIANT_HIDDEN, Client, Feed, Tables
 from c2prompt_jax.backends.vmap.mesh import chunks_of, held_here, over_clients
 from c2prompt_jax.backends.vmap.planner import Execution
-from c2prompt_jax.backends.vmap.steps import Client, Feed, Frozen, Tables
 from c2prompt_jax.base.arrays import Array, PyTree, take, where_rows
 from c2prompt_jax.base.settings import TrainSettings
-from c2prompt_jax.methods.interface import Objective
-from c2prompt_jax.runner.preparation import TrainingImages
+from c2prompt_jax.inference.forward import Frozen
+from c2prompt_jax.methods.requests import InputVariant
 from c2prompt_jax.scenarios.plan import Plan
-
-_WITH_TOKENS = steps.table_name("hidden", True)
 
 
 class ClientImages(NamedTuple):
-    """One client's images."""
-
     holding: int
     rows: np.ndarray  # In the catalogue.
     places: np.ndarray  # In the tables.
@@ -46,116 +45,94 @@ class DeviceCache:
         features: FrozenFeatures,
     ) -> None:
         self.frozen, self.execution, self.train = frozen, execution, train
-        self.stock: dict[int, ClientImages] = {}
+        self.held: dict[int, ClientImages] = {}
         self.tables: Tables = {}
         self._plan, self._images, self._devices, self._features = plan, images, execution.devices, features
         self._free = np.ones((execution.devices.rows, execution.capacity), bool)
-        self._token_digests: dict[int, bytes] = {}
+        self._variant_digests: dict[int, object] = {}
         self._with_pixels: set[int] = set()
 
     def clear(self) -> None:
-        self.stock, self.tables, self._token_digests, self._with_pixels = {}, {}, {}, set()
+        self.held, self.tables, self._variant_digests, self._with_pixels = {}, {}, {}, set()
         self._free[:] = True
 
-    def restock(self, holding_ids: np.ndarray, who: np.ndarray, clients: Client, pixels: bool = True) -> None:
-        """Gives the clients `who` their current holdings' images, and frees those of holdings that are over.
-
-        Without `pixels`, only their queries are loaded.
-        """
-        for client in [client for client, stock in self.stock.items() if stock.holding != holding_ids[client]]:
-            self._free[client % len(self._free), self.stock.pop(client).places] = True
-            self._token_digests.pop(client, None)
+    def assign(self, holding_ids: np.ndarray, who: list[int]) -> None:
+        """Frees the places of holdings that are over, and gives the clients `who` places and queries for theirs."""
+        for client in [client for client, held in self.held.items() if held.holding != holding_ids[client]]:
+            self._free[client % len(self._free), self.held.pop(client).places] = True
+            self._variant_digests.pop(client, None)
             self._with_pixels.discard(client)
-        present = np.flatnonzero(who).tolist()
-        arriving = [client for client in present if client not in self.stock]
-        try:
+        arriving = [client for client in who if client not in self.held]
+        with self._all_or_nothing():
             for client in arriving:
-                self.stock[client] = self._allot(client, int(holding_ids[client]))
+                self.held[client] = self._allot(client, int(holding_ids[client]))
             if arriving and "query" in self.execution.kept:
                 self._keep_queries(arriving)
-            if pixels:
-                self._unpack([each for each in present if each not in self._with_pixels], Client(clients.class_mask))
-                self._with_pixels.update(present)
-        except BaseException:  # A notebook may go on after an interrupt, and must not find half-filled tables.
-            self.clear()
-            raise
-        if clients.label_tokens is not None and _WITH_TOKENS in self.execution.kept:
-            self._keep_views_with_tokens(present, Client(clients.class_mask, label_tokens=clients.label_tokens))
 
-    def tables_for(self, clients: Client, pixels: bool = True) -> Tables:
-        """Leaves out what these clients cannot use, so that a table's first appearance recompiles nothing."""
+    def load_pixels(
+        self, who: list[int], clients: Client, variant: InputVariant | None, unlabelled: np.ndarray
+    ) -> None:
+        """Fills the tables of images and first-block inputs, as far as they are kept."""
+        bare, lacking = clients.without_request(), [client for client in who if client not in self._with_pixels]
+        with self._all_or_nothing():
+            if "images" in self.execution.kept:
+                self._keep_images(lacking)
+            if "hidden" in self.execution.kept:
+                self._keep_hidden(None, lacking, bare, unlabelled)
+            self._with_pixels.update(lacking)
+            if variant is not None and VARIANT_HIDDEN in self.execution.kept:
+                values = clients.variant_values
+                digests = {client: (variant, unlabelled[client], _digest(take(values, client))) for client in who}
+                stale = [client for client in who if self._variant_digests.get(client) != digests[client]]
+                self._keep_hidden(variant, stale, bare._replace(variant_values=values), unlabelled)
+                self._variant_digests |= digests
+
+    def tables_for(self, variant: InputVariant | None, pixels: bool = True) -> Tables:
+        """Leaves out what a request cannot use, so that a table's first appearance recompiles nothing."""
         if not pixels:
             return {"query": self.tables["query"]}
-        return {
-            name: table
-            for name, table in self.tables.items()
-            if name != _WITH_TOKENS or clients.label_tokens is not None
-        }
+        return {name: table for name, table in self.tables.items() if name != VARIANT_HIDDEN or variant is not None}
 
     def feed(
-        self,
-        chunk: np.ndarray,
-        positions: np.ndarray,
-        flips: np.ndarray,
-        boxes: np.ndarray | None = None,
-        pixels: bool = True,
+        self, chunk: np.ndarray, views: list[Schedule], mask: np.ndarray, unlabelled: np.ndarray, pixels: bool = True
     ) -> Feed:
-        """The examples at `positions` [row, lane, ..., B] among each client's images, on the devices."""
+        """The examples of schedules [row, lane, ..., B], on the devices. The schedules differ only in their views."""
+        positions, augment = views[0].positions, self.train.augment
         look_up = partial(self._look_up, chunk, positions)
-        if self.train.augment == "crop":
-            boxes = (boxes * np.tile(np.minimum(look_up("shapes"), self._images.shape), 2)).astype(np.float32)
-        feed = {
-            "rows": look_up("places").clip(0),
-            "labels": look_up("labels").clip(0),
-            "mask": positions >= 0,
-            "flips": None if self.train.augment == "none" else flips,
-            "boxes": boxes if self.train.augment == "crop" else None,
-        }
+        sizes = np.tile(np.minimum(look_up("shapes"), self._images.shape), 2) if augment == "crop" else None
+        (boxes, flips), *others = (
+            (
+                None if sizes is None else (view.boxes * sizes).astype(np.float32),
+                None if augment == "none" else view.flips,
+            )
+            for view in views
+        )
+        labels = look_up("labels").clip(0)
+        labels[unlabelled[chunk]] = -1
+        columns = {"rows": look_up("places").clip(0), "positions": positions.clip(0).astype(np.int32), "labels": labels}
+        columns |= {"mask": mask, "flips": flips, "boxes": boxes, "views": tuple(others)}  # type: ignore[dict-item]
         sharding = self._devices.chunk_sharding(batch_axis=positions.ndim - 1)
         images = self._load(look_up("rows"), sharding) if pixels and "images" not in self.tables else None
-        return Feed(**self._devices.put(feed, sharding), images=images)
+        return Feed(**self._devices.put(columns, sharding), images=images)
 
-    def targets(self, objective: Objective, who: list[int], clients: Client) -> Tables:
+    def targets(self, descent: steps.Descent, who: list[int], clients: Client, unlabelled: np.ndarray) -> Tables:
         """What the teacher says of every view of the clients' images."""
         tables: Tables = {}
-        for flipped, feed, results in self._every_view(
-            steps.targets, self.tables_for(clients), objective, who, clients
-        ):
+        inputs = self.tables_for(descent.variant)
+        for flipped, feed, results in self._every_view(steps.targets, inputs, descent, who, clients, unlabelled):
             if not results:
                 break
             self._record(tables, results, feed, flipped)
         return tables
 
-    def _keep(self, work: Callable[..., Tables], who: list[int], clients: Client) -> None:
-        images = {name: table for name, table in self.tables.items() if name == "images"}
-        for flipped, feed, results in self._every_view(work, images, None, who, clients):
-            self._record(
-                self.tables, {name: results[name] for name in self.execution.kept if name in results}, feed, flipped
-            )
-
-    def _every_view(
-        self, work: Callable[..., Tables], tables: Tables, shared: PyTree, who: list[int], clients: Client
-    ) -> Iterator[tuple[int, Feed, Tables]]:
-        for chunk, pages in self._pages(who):
-            own = self._devices.put(take(clients, chunk), self._devices.chunk_sharding())
-            for positions, flipped in product(pages, range(self.execution.views)):
-                feed = self.feed(chunk, positions, np.full(positions.shape, bool(flipped)))
-                yield flipped, feed, over_clients(work, self._devices, self.frozen, tables, shared, (own, feed))
-
-    def _record(self, tables: Tables, results: Tables, feed: Feed, flipped: int) -> None:
-        for name, values in results.items():
-            if name not in tables:
-                tables[name] = self._blank((self.execution.views, *values.shape[3:]), values.dtype)
-            tables[name] = jax.block_until_ready(_write(tables[name], feed.rows, feed.mask, values, flipped))
-
-    def _look_up(self, chunk: np.ndarray, positions: np.ndarray, column: str) -> np.ndarray:
-        """A column of each client's stock at its positions, with -1 for padding."""
-        found = np.full((*positions.shape, 2) if column == "shapes" else positions.shape, -1, np.int32)
-        for lane, client in np.ndenumerate(chunk):
-            if client >= 0:
-                real = positions[lane] >= 0
-                found[lane][real] = getattr(self.stock[client], column)[positions[lane][real]]
-        return found
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """A notebook may go on after an interrupt, and must not find half-filled tables."""
+        try:
+            yield
+        except BaseException:
+            self.clear()
+            raise
 
     def _allot(self, client: int, holding: int) -> ClientImages:
         task, _, rows, *_ = self._plan.holdings[holding]
@@ -170,33 +147,62 @@ class DeviceCache:
     def _keep_queries(self, arriving: list[int]) -> None:
         rows, sharding = np.full(self._free.shape, -1), self._devices.chunk_sharding()
         for client in arriving:
-            rows[client % len(rows), self.stock[client].places] = self.stock[client].rows
+            rows[client % len(rows), self.held[client].places] = self.held[client].rows
         queries = self._features.get(held_here(rows, sharding), self.execution.views)
         arrived, queries = self._devices.put((rows >= 0, queries), sharding)
         self.tables["query"] = _select(arrived, queries, self.tables.get("query", queries))
 
-    def _unpack(self, arriving: list[int], clients: Client) -> None:
-        if "images" in self.execution.kept:
-            if "images" not in self.tables:
-                self.tables["images"] = self._blank((*self._images.shape, 3), np.uint8)
-            sharding = self._devices.chunk_sharding()
-            for chunk, pages in self._pages(arriving):
-                for positions in pages:
-                    where = self._devices.put((self._look_up(chunk, positions, "places"), positions >= 0), sharding)
-                    images = self._load(self._look_up(chunk, positions, "rows"), sharding)
-                    self.tables["images"] = _write(self.tables["images"], *where, images, None)
-        if "hidden" in self.execution.kept:
-            self._keep(steps.plain_views, arriving, clients)
+    def _keep_images(self, who: list[int]) -> None:
+        if "images" not in self.tables:
+            self.tables["images"] = self._blank((*self._images.shape, 3), np.uint8)
+        sharding = self._devices.chunk_sharding()
+        for chunk, pages in self._pages(who):
+            for positions in pages:
+                where = self._devices.put((self._look_up(chunk, positions, "places"), positions >= 0), sharding)
+                images = self._load(self._look_up(chunk, positions, "rows"), sharding)
+                self.tables["images"] = _write(self.tables["images"], *where, images, None)
 
-    def _keep_views_with_tokens(self, who: list[int], clients: Client) -> None:
-        digests = {client: hashlib.sha256(take(clients.label_tokens, client).tobytes()).digest() for client in who}
-        stale = [client for client in who if self._token_digests.pop(client, None) != digests[client]]
-        self._keep(steps.views_with_tokens, stale, clients)
-        self._token_digests |= digests
+    def _keep_hidden(
+        self, variant: InputVariant | None, who: list[int], clients: Client, unlabelled: np.ndarray
+    ) -> None:
+        images = {name: table for name, table in self.tables.items() if name == "images"}
+        for flipped, feed, results in self._every_view(steps.hidden_views, images, variant, who, clients, unlabelled):
+            self._record(self.tables, results, feed, flipped)
+
+    def _every_view(
+        self,
+        work: Callable[..., Tables],
+        tables: Tables,
+        shared: PyTree,
+        who: list[int],
+        clients: Client,
+        unlabelled: np.ndarray,
+    ) -> Iterator[tuple[int, Feed, Tables]]:
+        for chunk, pages in self._pages(who):
+            own = self._devices.put(take(clients, chunk), self._devices.chunk_sharding())
+            for positions, flipped in product(pages, range(self.execution.views)):
+                view = Schedule(positions, np.full(positions.shape, bool(flipped)), np.ones((*positions.shape, 4)))
+                feed = self.feed(chunk, [view], positions >= 0, unlabelled)
+                yield flipped, feed, over_clients(work, self._devices, self.frozen, tables, shared, (own, feed))
+
+    def _record(self, tables: Tables, results: Tables, feed: Feed, flipped: int) -> None:
+        for name, values in results.items():
+            if name not in tables:
+                tables[name] = self._blank((self.execution.views, *values.shape[3:]), values.dtype)
+            tables[name] = jax.block_until_ready(_write(tables[name], feed.rows, feed.mask, values, flipped))
+
+    def _look_up(self, chunk: np.ndarray, positions: np.ndarray, column: str) -> np.ndarray:
+        """A column of each client's `ClientImages` at its positions, with -1 for a position of -1."""
+        found = np.full((*positions.shape, 2) if column == "shapes" else positions.shape, -1, np.int32)
+        for lane, client in np.ndenumerate(chunk):
+            if client >= 0:
+                real = positions[lane] >= 0
+                found[lane][real] = getattr(self.held[client], column)[positions[lane][real]]
+        return found
 
     def _pages(self, who: list[int]) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
         """Chunks of one client to a row, so that what is kept for a client does not depend on who arrived with it."""
-        sizes, page = {client: len(self.stock[client].rows) for client in who}, self.execution.micro_batch
+        sizes, page = {client: len(self.held[client].rows) for client in who}, self.execution.micro_batch
         for chunk in chunks_of(sizes, self._devices.rows, lanes=1):
             counts = np.array([[sizes.get(client, 0)] for client in chunk[:, 0]])[..., None]
             positions = [np.arange(start, start + page) for start in range(0, counts.max(), page)]
@@ -208,6 +214,10 @@ class DeviceCache:
 
     def _blank(self, shape: tuple[int, ...], dtype: PyTree) -> Array:
         return _zeros((*self._free.shape, *shape), np.dtype(dtype), self._devices.chunk_sharding())
+
+
+def _digest(tree: PyTree) -> bytes:
+    return hashlib.sha256(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(tree))).digest()
 
 
 _select = jax.jit(where_rows)

@@ -11,14 +11,16 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from c2prompt_jax.backbone.loading import Weights
 from c2prompt_jax.backbone.vit import Backbone
+from c2prompt_jax.backends.prepared_data import PreparedData
 from c2prompt_jax.backends.vmap.planner import Execution
 from c2prompt_jax.base.arrays import Array
 from c2prompt_jax.base.messages import note, progress
 from c2prompt_jax.base.packs import Packs
+from c2prompt_jax.base.settings import Settings
 from c2prompt_jax.base.storage import atomically, cache_folder
 from c2prompt_jax.data.views import view
-from c2prompt_jax.runner.experiment import Experiment
 
 FOLDER, TITLE_FILE = "features-v1", "title.txt"
 
@@ -29,13 +31,17 @@ class FrozenFeatures:
     Each host works by itself, on its own devices, since the hosts' caches may hold different images.
     """
 
-    def __init__(self, backbone: Backbone, execution: Execution, experiment: Experiment) -> None:
+    def __init__(
+        self, backbone: Backbone, execution: Execution, settings: Settings, weights: Weights, data: PreparedData
+    ) -> None:
         self._devices = execution.devices.of_this_host()
         self._backbone = self._devices.local_copy(backbone)
         self._batch = execution.feature_batch * self._devices.mesh.size
-        self._store, self._centre = experiment.data.store, experiment.data.centre
-        self._title = f"{experiment.settings.backbone.name}, {self._centre.key}, {execution.precision}"
-        self._packs = Packs(_folder(experiment, execution)) if experiment.settings.runtime.feature_cache else None
+        self._store, self._centre = data.store, data.centre
+        self._title = f"{settings.backbone.name}, {self._centre.key}, {execution.precision}"
+        self._packs = (
+            Packs(_folder(settings, weights, data, execution.precision)) if settings.runtime.feature_cache else None
+        )
 
     def get(self, rows: np.ndarray, views: int = 1) -> np.ndarray:
         """[*rows.shape, views, D], where a second view is mirrored. A row of -1 gets zeros."""
@@ -114,11 +120,11 @@ class FrozenFeatures:
             self._packs = None
 
 
-def _folder(experiment: Experiment, execution: Execution) -> Path:
-    shape = experiment.weights.backbone.architecture
-    pixels = experiment.data.centre.key, shape.pixel_mean, shape.pixel_std
-    identity = json.dumps([experiment.weights.fingerprint, shape.epsilon, *pixels, execution.precision])
-    return cache_folder(experiment.settings.runtime) / FOLDER / hashlib.sha256(identity.encode()).hexdigest()[:16]
+def _folder(settings: Settings, weights: Weights, data: PreparedData, precision: str) -> Path:
+    shape = weights.backbone.architecture
+    pixels = data.centre.key, shape.pixel_mean, shape.pixel_std
+    identity = json.dumps([weights.fingerprint, shape.epsilon, *pixels, precision])
+    return cache_folder(settings.runtime) / FOLDER / hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 
 @jax.jit

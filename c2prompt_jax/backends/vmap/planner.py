@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 
 from c2prompt_jax.backbone.vit import Architecture
+from c2prompt_jax.backends.vmap.inputs import VARIANT_HIDDEN
 from c2prompt_jax.backends.vmap.mesh import Devices, chunks_of
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.machine import device_memory
@@ -16,7 +17,8 @@ from c2prompt_jax.base.settings import RuntimeSettings, TrainSettings
 from c2prompt_jax.scenarios.plan import Plan
 
 _PROMPT_TOKENS = 32  # An allowance for what a method adds to the sequence.
-_KEPT_SHARE, _WORKING_SHARE = 0.35, 0.45  # Of a device's memory, less the weights.
+_KEPT_SHARE, _WORKING_SHARE, _CLIENT_SHARE = 0.35, 0.45, 0.2  # Of a device's memory, less the weights.
+_TRAINED_COPIES = 9  # The start, two gradients, and the parameters with Adam's two moments before and after a call.
 _MOST_LANES, _MOST_STEPS, _MOST_TEST_IMAGES = 64, 16, 256
 _CPU_ACTIVATIONS = 2**21  # Tokens times width in one pass. Past this a CPU gains nothing, and leaves its caches.
 _CPU_SEGMENT_FLOPS, _SEGMENT_BYTES = 5e11, 2**28  # Per call, so that progress shows and Ctrl-C is heard.
@@ -33,8 +35,10 @@ class Workload(NamedTuple):
     architecture: Architecture
     image_shape: tuple[int, int]  # Of a stored training image.
     first_block: int
-    label_tokens: int
+    variant_tokens: int  # Those that an input variant adds before the first block, which training may reach.
     largest_test: int
+    trained_bytes: int = 0  # Of the parameters that one client trains.
+    own_bytes: int = 0  # Of one client's other values.
 
 
 @dataclass(frozen=True)
@@ -69,9 +73,9 @@ class Execution:
         micro_batch = _round_up(_even_part(batch_size, self.query_batch), self.devices.mesh.size // self.devices.rows)
         return replace(self, batch_size=batch_size, micro_batch=micro_batch, segment_steps=_QUERY_STEPS)
 
-    def keeps_targets(self, epochs: int, with_tokens: bool) -> bool:
+    def keeps_targets(self, epochs: int, with_variant: bool) -> bool:
         """Whether asking the teacher once about every view is cheaper than asking at every step."""
-        return "query" in self.kept and epochs > self.views * (2 if with_tokens else 1)
+        return "query" in self.kept and epochs > self.views * (2 if with_variant else 1)
 
 
 def choose_precision(runtime: RuntimeSettings, device: jax.Device) -> str:
@@ -89,12 +93,15 @@ def choose_execution(work: Workload, runtime: RuntimeSettings, platform: str | N
     platform, precision = platform or device.platform, choose_precision(runtime, device)
     item_bytes = 2 if precision == "bfloat16" else 4
     free = max(0.0, device_memory(runtime) - shape.parameters * item_bytes)
+    client_bytes = _TRAINED_COPIES * work.trained_bytes + work.own_bytes
+    fitting_clients = max(1, int(_CLIENT_SHARE * free / max(1, client_bytes)))
+    free = min(free, max(0.0, free - client_bytes) / (1 - _CLIENT_SHARE))
 
     tokens = shape.tokens + _PROMPT_TOKENS
     block_bytes = tokens * (
         (5 * shape.width + 3 * shape.mlp_width) * item_bytes + 16 * shape.width + 12 * shape.heads * tokens
     )
-    backward_blocks = shape.depth - (0 if work.label_tokens else work.first_block)
+    backward_blocks = shape.depth - (0 if work.variant_tokens else work.first_block)
     remat = backward_blocks * block_bytes > _WORKING_SHARE * free if runtime.remat is None else runtime.remat
     image_bytes = 2 * block_bytes + backward_blocks * (4 * tokens * shape.width if remat else block_bytes)
     images = max(1, int(_WORKING_SHARE * free / image_bytes))
@@ -106,7 +113,7 @@ def choose_execution(work: Workload, runtime: RuntimeSettings, platform: str | N
     most = runtime.micro_batch or max(1, images // (runtime.client_chunk or 1)) * columns
     micro_batch = _round_up(_even_part(batch_size, most), columns)
     lanes = runtime.client_chunk or _choose_lanes(
-        plan, batch_size, devices.rows, images * columns // micro_batch, platform
+        plan, batch_size, devices.rows, min(images * columns // micro_batch, fitting_clients), platform
     )
     lanes = min(lanes, math.ceil(plan.clients / devices.rows))
 
@@ -204,8 +211,8 @@ def _choose_kept(work: Workload, capacity: int, budget: float) -> tuple[dict[str
     candidates: dict[str, tuple[int, ...]] = {"query": (views, shape.width), "images": (*work.image_shape, 3)}
     if work.first_block:
         candidates["hidden"] = views, shape.tokens, shape.width
-    if work.first_block and work.label_tokens:
-        candidates["hidden with tokens"] = views, shape.tokens + work.label_tokens, shape.width
+    if work.first_block and work.variant_tokens:
+        candidates[VARIANT_HIDDEN] = views, shape.tokens + work.variant_tokens, shape.width
     kept = {}
     for name, entry in candidates.items():
         if 0 < (size := capacity * _entry_bytes(name, entry)) <= budget:

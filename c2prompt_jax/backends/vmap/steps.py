@@ -1,4 +1,4 @@
-"""One client's work, as pure functions. `devices.over_clients` maps them over clients.
+"""One client's work, as pure functions. `mesh.over_clients` maps them over clients.
 
 Each takes `(frozen, tables, shared, own)`: the backbone, the images and kept results on its device, what all clients
 share, and what is this client's own.
@@ -7,125 +7,74 @@ share, and what is this client's own.
 from collections.abc import Callable
 from dataclasses import field
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.tree_util import Partial
 
-from c2prompt_jax.backbone.vit import Backbone
-from c2prompt_jax.base.arrays import Array, PyTree, take, where_rows
-from c2prompt_jax.data.views import view
-from c2prompt_jax.methods.interface import STATIC, Batch, Objective, mean_weights, pytree
-
-Tables = dict[str, Array]  # "images" [row, ...], and any kept result [row, flipped, ...]
-
-
-@pytree
-class Frozen:
-    backbone: Backbone
-    first_block: int = field(metadata=STATIC)
-
-
-class Feed(NamedTuple):
-    """Examples. A scanned function gets them as [step, micro-batch, B], and any other as [B]."""
-
-    rows: Array  # In the tables.
-    labels: Array
-    mask: Array
-    flips: Array | None
-    boxes: Array | None
-    images: Array | None  # Only if they are needed, and not in the tables.
-
-
-class Client(NamedTuple):
-    class_mask: Array
-    own: PyTree = None
-    start: PyTree = None  # The parameters that training started with.
-    label_tokens: Array | None = None
-
-
-class Segment(NamedTuple):
-    """The steps of one call. They are the same for all clients, so that loops and branches stay so under vmap."""
-
-    steps: Array
-    micro_batches: Array  # [step]
-    with_tokens: Array  # [step]
+from c2prompt_jax.backends.vmap.inputs import Client, Feed, Segment, Tables, kept, observe, table_name
+from c2prompt_jax.base.arrays import STATIC, Array, PyTree, pytree, take, where_rows
+from c2prompt_jax.inference.forward import Frozen
+from c2prompt_jax.methods.objective import Objective, mean_weights
+from c2prompt_jax.methods.recipe import Optimizer
+from c2prompt_jax.methods.requests import InputVariant, Minimise
 
 
 @pytree
 class Descent:
     objective: Objective
     learning_rate: Array | float
-    optimizer: str = field(metadata=STATIC)
+    phase_span: tuple[float, float]
+    variant: InputVariant | None
+    optimizer: Optimizer = field(metadata=STATIC)
+    unmasked_tally: tuple[bool, ...] = field(default=(), metadata=STATIC)  # Its leaves that would count padding.
 
-    @property
-    def transformation(self) -> optax.GradientTransformation:
-        return {"adam": optax.adam, "sgd": optax.sgd}[self.optimizer](self.learning_rate)
+    @classmethod
+    def of(cls, request: Minimise) -> "Descent":
+        recipe = request.recipe
+        return cls(request.objective, recipe.learning_rate, request.phase_span, request.variant, recipe.optimizer)
+
+    def transformation(self, client: Client) -> optax.GradientTransformationExtraArgs:
+        start, end = self.phase_span
+        built = self.optimizer.build(self.learning_rate, lambda step: start + (end - start) * step / client.step_count)
+        return optax.with_extra_args_support(built)
 
 
 @pytree
 class Fold:
-    function: Callable[[Backbone, PyTree, Batch], PyTree]
-    combine: Callable[[PyTree, PyTree], PyTree] = field(metadata=STATIC)
+    function: Callable[..., PyTree]
+    combine: Callable[[PyTree, PyTree], PyTree] | None = field(default=None, metadata=STATIC)  # None adds.
 
-
-def as_pytree(function: Callable[..., PyTree]) -> Partial:
-    return function if isinstance(function, Partial) else Partial(function)
+    def join(self, first: tuple[Array, PyTree], second: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
+        """Each is whether it covers any image, and a total. One that covers none has no say."""
+        joined = where_rows(first[0], (self.combine or add)(first[1], second[1]), second[1])
+        return first[0] | second[0], where_rows(second[0], joined, first[1])
 
 
 def add(first: PyTree, second: PyTree) -> PyTree:
     return jax.tree.map(jnp.add, first, second)
 
 
-def table_name(name: str, with_tokens: bool) -> str:
-    return f"{name} with tokens" if with_tokens else name
-
-
-def observe(frozen: Frozen, tables: Tables, client: Client, feed: Feed, with_tokens: bool = False) -> Batch:
-    """The batch as a method sees it. What the tables do not keep is computed."""
-    backbone, block, size = frozen.backbone, frozen.first_block, frozen.backbone.architecture.image_size
-    pixels = view(_images(tables, feed, size), feed.boxes, feed.flips, size)
-    hidden = _kept(tables, "hidden", feed, lambda: backbone.encode(pixels, block))
-    query = _kept(tables, "query", feed, lambda: backbone.finish(hidden, block))
-    if with_tokens:
-        tokens = take(client.label_tokens, feed.labels)
-        hidden = _kept(tables, table_name("hidden", True), feed, lambda: backbone.encode(pixels, block, tokens))
-    return Batch(pixels, hidden, query, feed.labels, feed.mask, client.class_mask)
-
-
-def _images(tables: Tables, feed: Feed, size: int) -> Array:
-    if "images" in tables:
-        return tables["images"][feed.rows]
-    # Work that `pixel_use` has found to read only queries is given none, and the compiler drops this stand-in.
-    return jnp.zeros((len(feed.rows), size, size, 3), jnp.uint8) if feed.images is None else feed.images
-
-
-def _kept(tables: Tables, name: str, feed: Feed, compute: Callable[[], PyTree]) -> PyTree:
-    if name not in tables:
-        return compute()
-    return tables[name][feed.rows, 0 if feed.flips is None else feed.flips.astype(int)]
-
-
 def gradient(
     frozen: Frozen,
     tables: Tables,
-    objective: Objective,
+    descent: Descent,
     client: Client,
     params: PyTree,
     feed: Feed,
     weights: dict[str, Array],
-    with_tokens: bool,
+    on_variant: bool,
+    step: Array | int = 0,
     totals: dict[str, Array] | None = None,
 ) -> tuple[PyTree, tuple[dict[str, Array], PyTree]]:
     """One micro-batch's part of the gradient, of each term and of the tally.
 
     `totals` are the whole batch's terms, if the objective combines them and this is only a part of the batch.
     """
-    batch = observe(frozen, tables, client, feed, with_tokens)
+    objective, variant = descent.objective, descent.variant if on_variant else None
+    batch = observe(frozen, tables, client, feed, variant, step)
     teach = partial(objective.teach, frozen.backbone, client.start, client.own, batch)
-    batch = batch._replace(targets=_kept(tables, table_name("targets", with_tokens), feed, teach))
+    batch = batch._replace(targets=kept(tables, table_name("targets", variant), feed, teach))
 
     def loss(params: PyTree) -> tuple[Array, tuple[dict[str, Array], PyTree]]:
         terms, tally = objective.terms(frozen.backbone, params, client.own, batch)
@@ -135,7 +84,12 @@ def gradient(
         )
         return jnp.stack(list((objective.combine(client.own, whole) or whole).values())).sum(), (weighted, tally)
 
-    return jax.grad(loss, has_aux=True)(params)
+    gradients, (terms, tally) = jax.grad(loss, has_aux=True)(params)
+    if any(descent.unmasked_tally):
+        of_padding = objective.terms(frozen.backbone, params, client.own, batch.only(feed.mask.argmin()[None]))[1]
+        counts = [is_unmasked * (~feed.mask).sum() for is_unmasked in descent.unmasked_tally]
+        tally = jax.tree.map(_less_padding, tally, of_padding, jax.tree.unflatten(jax.tree.structure(tally), counts))
+    return gradients, (terms, tally)
 
 
 def descend(frozen: Frozen, tables: Tables, shared: tuple[Descent, Segment], own: PyTree) -> PyTree:
@@ -143,21 +97,20 @@ def descend(frozen: Frozen, tables: Tables, shared: tuple[Descent, Segment], own
     (descent, segment), (client, (params, optimiser_state), feed) = shared, own
 
     @jax.jit  # So that asking for its shapes does not trace it a second time.
-    def part_gradient(
-        params: PyTree, part: Feed, weights: dict[str, Array], with_tokens: Array, totals: PyTree
-    ) -> PyTree:
-        either = partial(gradient, frozen, tables, descent.objective, client, params, part, weights, totals=totals)
-        if client.label_tokens is None:
+    def part_gradient(params: PyTree, part: Feed, weights: dict[str, Array], index: Array, totals: PyTree) -> PyTree:
+        step = segment.first_step + index
+        either = partial(gradient, frozen, tables, descent, client, params, part, weights, step=step, totals=totals)
+        if descent.variant is None:
             return either(False)
-        return jax.lax.cond(with_tokens, partial(either, True), partial(either, False))
+        return jax.lax.cond(segment.on_variant[index], partial(either, True), partial(either, False))
 
     def weigh(batch: Feed) -> dict[str, Array]:
-        labels, mask = batch.labels.ravel(), batch.mask.ravel()
+        labels, mask = batch.labels.ravel().clip(0), batch.mask.ravel()
         weights = {"mean": mean_weights(mask), **descent.objective.weights(client.own, labels, mask)}
         return {name: weight.reshape(batch.mask.shape) for name, weight in weights.items()}
 
     first = take(feed, 0)
-    nothing = _zeros(part_gradient, params, take(first, 0), take(weigh(first), 0), segment.with_tokens[0], None)
+    nothing = _zeros(part_gradient, params, take(first, 0), take(weigh(first), 0), jnp.int32(0), None)
     no_terms, no_tally = nothing[1]
     combine = partial(descent.objective.combine, client.own)
 
@@ -168,10 +121,7 @@ def descend(frozen: Frozen, tables: Tables, shared: tuple[Descent, Segment], own
 
         def over_parts(keep: Callable[[PyTree], PyTree], totals: PyTree) -> PyTree:
             def accumulate(part: Array, so_far: PyTree) -> PyTree:
-                found = part_gradient(
-                    params, take(batch, part), take(weights, part), segment.with_tokens[index], totals
-                )
-                return add(so_far, keep(found))
+                return add(so_far, keep(part_gradient(params, take(batch, part), take(weights, part), index, totals)))
 
             return _loop(segment.micro_batches[index], len(batch.mask), accumulate, keep(nothing))
 
@@ -179,7 +129,9 @@ def descend(frozen: Frozen, tables: Tables, shared: tuple[Descent, Segment], own
         totals = over_parts(lambda found: found[1][0], None) if needs_totals else None
         gradients, (terms, tallied) = over_parts(lambda found: found, totals)
         terms = combine(terms) or terms
-        updates, next_state = descent.transformation.update(gradients, optimiser_state)
+        updates, next_state = descent.transformation(client).update(
+            gradients, optimiser_state, params, value=sum(terms.values())
+        )
         # A client that has run out of batches keeps everything, Adam's count included.
         trained = where_rows(batch.mask.any(), (optax.apply_updates(params, updates), next_state), carry[0])
         return trained, {name: losses[name].at[index].set(terms[name]) for name in terms}, add(tally, tallied)
@@ -188,56 +140,81 @@ def descend(frozen: Frozen, tables: Tables, shared: tuple[Descent, Segment], own
     return _loop(segment.steps, len(feed.mask), step, ((params, optimiser_state), no_losses, no_tally))
 
 
-def start_optimiser(frozen: Frozen, tables: Tables, descent: Descent, params: PyTree) -> PyTree:
-    return params, descent.transformation.init(params)
+def start_optimiser(frozen: Frozen, tables: Tables, descent: Descent, client: Client) -> PyTree:
+    return client.start, descent.transformation(client).init(client.start)
 
 
 def total(frozen: Frozen, tables: Tables, shared: tuple[Fold, Segment], own: tuple[Client, Feed]) -> PyTree:
-    """Folds a function over a segment's batches."""
+    """Folds a function over a segment's batches. Returns whether they had any image, and the total."""
+    (fold, segment), (client, feed) = shared, own
+
+    @jax.jit
+    def evaluate(part: Feed) -> tuple[Array, PyTree]:
+        return part.mask.any(), fold.function(frozen.backbone, client.own, observe(frozen, tables, client, part))
+
+    def accumulate(at: tuple[Array, Array], so_far: PyTree) -> PyTree:
+        return fold.join(so_far, evaluate(take(feed, at)))
+
+    has_images, result = _over_batches(segment, feed, accumulate, _zeros(evaluate, take(feed, (0, 0))))
+    if fold.combine is None:
+        padding = ~feed.mask & feed.mask.any(-1, keepdims=True)
+        one_padded = take(feed, tuple(index[None] for index in jnp.unravel_index(padding.argmax(), padding.shape)))
+        result = jax.tree.map(partial(_less_padding, count=padding.sum()), result, evaluate(one_padded)[1])
+    return has_images, result
+
+
+def join_totals(frozen: Frozen, tables: Tables, fold: Fold, totals: tuple[PyTree, PyTree]) -> PyTree:
+    return fold.join(*totals)
+
+
+def mapped(frozen: Frozen, tables: Tables, shared: tuple[Fold, Segment], own: tuple[Client, Feed]) -> PyTree:
+    """A function's results for a segment's examples, [step, micro-batch, B, ...]."""
     (fold, segment), (client, feed) = shared, own
 
     @jax.jit
     def evaluate(part: Feed) -> PyTree:
         return fold.function(frozen.backbone, client.own, observe(frozen, tables, client, part))
 
-    def step(index: Array, so_far: PyTree) -> PyTree:
-        def accumulate(part: Array, so_far: PyTree) -> PyTree:
-            return fold.combine(so_far, evaluate(take(feed, (index, part))))
+    def store(at: tuple[Array, Array], so_far: PyTree) -> PyTree:
+        return jax.tree.map(lambda table, new: table.at[at].set(new), so_far, evaluate(take(feed, at)))
 
-        return _loop(segment.micro_batches[index], feed.mask.shape[1], accumulate, so_far)
-
-    return _loop(segment.steps, len(feed.mask), step, _zeros(evaluate, take(feed, (0, 0))))
+    return _over_batches(segment, feed, store, _zeros(jax.vmap(jax.vmap(evaluate)), feed))
 
 
-def join_totals(frozen: Frozen, tables: Tables, fold: Fold, totals: tuple[PyTree, PyTree]) -> PyTree:
-    return fold.combine(*totals)
+def hidden_views(frozen: Frozen, tables: Tables, variant: InputVariant | None, own: tuple[Client, Feed]) -> Tables:
+    return {table_name("hidden", variant): observe(frozen, tables, *own, variant).hidden}
 
 
-def plain_views(frozen: Frozen, tables: Tables, shared: None, own: tuple[Client, Feed]) -> Tables:
-    return {"hidden": observe(frozen, tables, *own).hidden}
-
-
-def views_with_tokens(frozen: Frozen, tables: Tables, shared: None, own: tuple[Client, Feed]) -> Tables:
-    return {table_name("hidden", True): observe(frozen, tables, *own, with_tokens=True).hidden}
-
-
-def targets(frozen: Frozen, tables: Tables, objective: Objective, own: tuple[Client, Feed]) -> Tables:
-    """What the teacher says of each image, without its label's tokens and, if there are any, with them."""
+def targets(frozen: Frozen, tables: Tables, descent: Descent, own: tuple[Client, Feed]) -> Tables:
+    """What the teacher says of each image, plain and in any variant."""
     client, feed = own
-    return {
-        table_name("targets", with_tokens): said
-        for with_tokens in ([False] if client.label_tokens is None else [False, True])
-        if (
-            said := objective.teach(
-                frozen.backbone, client.start, client.own, observe(frozen, tables, client, feed, with_tokens)
-            )
-        )
-        is not None
+    teach = partial(descent.objective.teach, frozen.backbone, client.start, client.own)
+    said = {
+        table_name("targets", variant): teach(observe(frozen, tables, client, feed, variant))
+        for variant in dict.fromkeys([None, descent.variant])
     }
+    return {name: table for name, table in said.items() if table is not None}
+
+
+def _less_padding(total: Array, of_one: Array, count: Array) -> Array:
+    """Takes out of a sum what `count` padded examples added to it. They are all alike, and add 0 if it is masked."""
+    if total.dtype == bool:
+        return total
+    return total - (count * jnp.where(jnp.isfinite(of_one), of_one, 0)).astype(total.dtype)
 
 
 def _zeros(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(function, *arguments))
+
+
+def _over_batches(segment: Segment, feed: Feed, body: Callable[..., PyTree], carry: PyTree) -> PyTree:
+    """Loops `body((step, micro-batch), carry)`."""
+
+    def step(index: Array, carry: PyTree) -> PyTree:
+        parts = segment.micro_batches[index]
+        return _loop(parts, feed.mask.shape[1], lambda part, carry: body((index, part), carry), carry)
+
+    return _loop(segment.steps, len(feed.mask), step, carry)
 
 
 def _loop(count: Array, most: int, body: Callable[[Array, PyTree], PyTree], carry: PyTree) -> PyTree:

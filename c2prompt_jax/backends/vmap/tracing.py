@@ -1,6 +1,6 @@
-"""Finds out, by tracing it, whether a piece of work reads an image's pixels or only its query.
+"""Finds out what a piece of work reads, by tracing it on shapes. A doubtful case counts as reading.
 
-Work on queries alone needs no image to be loaded, and no room for the backbone. A doubtful case counts as reading them.
+Work that reads only queries needs no image to be loaded, and no room for the backbone.
 """
 
 from collections.abc import Callable
@@ -9,38 +9,75 @@ from typing import Any
 import jax
 
 from c2prompt_jax.backbone.vit import Backbone
-from c2prompt_jax.backends.shapes import example_batch
-from c2prompt_jax.backends.vmap.steps import Client, Descent, Fold, Frozen
-from c2prompt_jax.base.arrays import Array, PyTree, used_inputs
-from c2prompt_jax.methods.interface import Batch, Predictor
+from c2prompt_jax.backends.shapes import example_batch, one_client
+from c2prompt_jax.base.arrays import PyTree, outputs_that_read, used_inputs
+from c2prompt_jax.methods.objective import Batch
+from c2prompt_jax.methods.predictor import Predictor
+from c2prompt_jax.methods.requests import Minimise, OverImages
+
+_COSTLY = ("backbone", "pixels", "hidden", "views")
+_OF_AN_EXAMPLE = ("pixels", "hidden", "views", "query", "labels", "labelled", "keys")
 
 
-def in_work(frozen: Frozen, work: Fold | Descent, client: Client) -> bool:
-    """`client` has one client's values."""
-    batch = example_batch(frozen.backbone.architecture, len(client.class_mask))
-    return client.label_tokens is not None or _runs_backbone(_work, frozen.backbone, batch, work, client)
+class _Trace:
+    """Of `function(backbone, batch, *others)`."""
+
+    def __init__(self, function: Callable[..., PyTree], backbone: Backbone, batch: Batch, *others: Any) -> None:
+        self.program = jax.make_jaxpr(function)(backbone, batch, *others)
+        parts = {"backbone": backbone, **batch._asdict()}
+        self._inputs = [name for name, part in parts.items() for _ in jax.tree.leaves(part)]
+
+    def reads(self, *names: str) -> bool:
+        return any(used and name in names for name, used in zip(self._inputs, used_inputs(self.program), strict=False))
+
+    def outputs_that_read(self, *names: str) -> list[bool]:
+        return outputs_that_read(self.program, [index for index, name in enumerate(self._inputs) if name in names])
 
 
-def in_predictor(frozen: Frozen, predictor: Predictor, task: int | None) -> bool:
-    batch = example_batch(frozen.backbone.architecture, 1)
-    return _runs_backbone(_predict, frozen.backbone, batch, predictor, task)
+def reads_pixels(backbone: Backbone, request: OverImages | Minimise) -> bool:
+    if isinstance(request, Minimise):
+        return request.variant is not None or _trace_training(_terms, backbone, request).reads(*_COSTLY)
+    batch = example_batch(backbone.architecture, request.now.class_counts.shape[1])
+    return _Trace(_apply, backbone, batch, request.function, one_client(request.own)).reads(*_COSTLY)
 
 
-def _runs_backbone(function: Callable[..., PyTree], backbone: Backbone, batch: Batch, *others: Any) -> bool:
-    costly = batch.pixels, batch.hidden, backbone
-    program = jax.make_jaxpr(function)(*costly, batch._replace(pixels=None, hidden=None), *others)  # type: ignore[arg-type]
-    return any(used_inputs(program)[: len(jax.tree.leaves(costly))])
+def predictor_reads_pixels(backbone: Backbone, predictor: Predictor, task: int | None) -> bool:
+    batch = example_batch(backbone.architecture, 1)
+    return _Trace(_predict, backbone, batch, predictor, task).reads(*_COSTLY)
 
 
-def _work(pixels: Array, hidden: Array, backbone: Backbone, rest: Batch, work: Fold | Descent, client: Client) -> Any:
-    batch = rest._replace(pixels=pixels, hidden=hidden)
-    if isinstance(work, Fold):
-        return work.function(backbone, client.own, batch)
-    taught = batch._replace(targets=work.objective.teach(backbone, client.start, client.own, batch))
-    return work.objective.terms(backbone, client.start, client.own, taught)
+def teacher_varies(backbone: Backbone, request: Minimise) -> bool:
+    """Whether its targets for one view of an image may differ from step to step."""
+    return _trace_training(_teach, backbone, request).reads("key", "keys", "step", "views")
 
 
-def _predict(
-    pixels: Array, hidden: Array, backbone: Backbone, rest: Batch, predictor: Predictor, task: Array | None
-) -> Array:
-    return predictor.predict(backbone, hidden, rest.query, task)
+def unmasked_tally(backbone: Backbone, request: Minimise) -> tuple[bool, ...]:
+    """For each leaf of the objective's tally, whether it depends on the examples but ignores their mask."""
+    trace = _trace_training(_tally, backbone, request)
+    pairs = zip(trace.outputs_that_read(*_OF_AN_EXAMPLE), trace.outputs_that_read("mask"), strict=True)
+    return tuple(of_examples and not masked for of_examples, masked in pairs)
+
+
+def _trace_training(function: Callable[..., PyTree], backbone: Backbone, request: Minimise) -> _Trace:
+    batch = example_batch(backbone.architecture, request.now.class_counts.shape[1], request.views)
+    return _Trace(function, backbone, batch, request.objective, *one_client((request.params, request.own)))
+
+
+def _apply(backbone: Backbone, batch: Batch, function: Callable[..., PyTree], own: PyTree) -> PyTree:
+    return function(backbone, own, batch)
+
+
+def _teach(backbone: Backbone, batch: Batch, objective: Any, params: PyTree, own: PyTree) -> PyTree:
+    return objective.teach(backbone, params, own, batch)
+
+
+def _terms(backbone: Backbone, batch: Batch, objective: Any, params: PyTree, own: PyTree) -> PyTree:
+    return objective.terms(backbone, params, own, batch._replace(targets=objective.teach(backbone, params, own, batch)))
+
+
+def _tally(*arguments: Any) -> PyTree:
+    return _terms(*arguments)[1]
+
+
+def _predict(backbone: Backbone, batch: Batch, predictor: Predictor, task: Any) -> PyTree:
+    return predictor.predict(backbone, batch.hidden, batch.query, task)

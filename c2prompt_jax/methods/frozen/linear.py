@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from c2prompt_jax.aggregation import Uploads
-from c2prompt_jax.base.arrays import Array, PyTree, size_in_bytes, take
+from c2prompt_jax.base.arrays import Array, PyTree, count_values
 from c2prompt_jax.equations import losses
-from c2prompt_jax.methods.interface import Batch, Clients, Method, Objective, Predictor, Recipe, Round, pytree
+from c2prompt_jax.methods import Batch, Clients, Method, Objective, Predictor, Recipe, Round, pytree
 from c2prompt_jax.methods.parts.heads import Classifier, Heads, apply_head, heads_of, initial_heads, store_heads
 from c2prompt_jax.methods.parts.uploads import uploads_of
 
@@ -22,7 +22,7 @@ class Settings:
 @pytree
 class HeadObjective(Objective):
     def logits(self, backbone: "Backbone", params: PyTree, own: None, batch: Batch) -> Array:
-        return apply_head(params["prompts"], batch.query)
+        return apply_head(params, batch.query)
 
     def terms(self, backbone: "Backbone", params: PyTree, own: None, batch: Batch) -> tuple[dict[str, Array], None]:
         logits = self.logits(backbone, params, own, batch)
@@ -45,8 +45,7 @@ class Linear(Method):
 
     def train(self, state: Heads, now: Round, clients: Clients) -> tuple[Heads, Uploads]:
         heads, recipe = heads_of(state, self.federation, now.task_ids), Recipe.of(self.federation.train)
-        trained = clients.minimise("training", HeadObjective(), {"prompts": heads, "head": None}, recipe)
-        clients.count_traffic(up=size_in_bytes(take(heads, 0)), down=size_in_bytes(take(heads, 0)))
+        trained = clients.minimise("training", HeadObjective(), heads, recipe)
         return state, uploads_of(trained, heads, self.federation, now)
 
     def commit(self, state: Heads, now: Round, uploads: Uploads) -> Heads:
@@ -54,6 +53,9 @@ class Linear(Method):
 
     def predictor(self, state: Heads, now: Round) -> HeadPredictor:
         return HeadPredictor(Classifier.of(state, self.federation, now))
+
+    def trained_parameters(self, params: Heads) -> dict[str, int]:
+        return {"prompts": 0, "head": count_values(params), "label_tokens": 0}
 
 
 build = Linear

@@ -1,12 +1,12 @@
 """The nearest class mean of the frozen features, by Euclidean distance or by cosine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+from jax.tree_util import Partial
 
-from c2prompt_jax.base.arrays import Array
-from c2prompt_jax.methods.interface import Batch, Clients, Round
+from c2prompt_jax.methods import STATIC, Batch, ByClass, Clients, pytree
 from c2prompt_jax.methods.parts.solved import Solved, State, Statistics, class_sums
 
 if TYPE_CHECKING:
@@ -19,8 +19,12 @@ class Settings:
     distance: Literal["euclidean", "cosine"] = "euclidean"
 
 
-def _statistics(backbone: "Backbone", classes: Array, batch: Batch) -> Statistics:
-    return class_sums(batch.query, classes, batch)
+@pytree
+class _ClassSums:
+    class_count: int = field(metadata=STATIC)
+
+    def of(self, backbone: "Backbone", own: None, batch: Batch) -> dict[str, ByClass]:
+        return class_sums(batch.query, self.class_count, batch)
 
 
 class NearestClassMean(Solved):
@@ -29,8 +33,8 @@ class NearestClassMean(Solved):
     def init(self) -> State:
         return self.blank(self.federation.width)
 
-    def gather(self, classes: np.ndarray, now: Round, clients: Clients) -> Statistics:
-        return clients.pool("class sums", _statistics, classes)
+    def gather(self, clients: Clients) -> Statistics:
+        return clients.pool("class sums", Partial(_ClassSums.of, _ClassSums(self.federation.class_count)))
 
     def solve(self, statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """A logit is -½‖f - μ‖², less the part that all classes share, or the cosine times ‖f‖."""

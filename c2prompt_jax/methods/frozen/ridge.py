@@ -1,7 +1,7 @@
 """Ridge regression onto one-hot labels, from the frozen features or, as in RanPAC, a random ReLU layer over them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from c2prompt_jax.base.arrays import Array, einsum
+from c2prompt_jax.base.arrays import Array, PyTree, einsum
 from c2prompt_jax.base.schema import Constraint, Positive
-from c2prompt_jax.base.seeds import random_for
-from c2prompt_jax.methods.interface import Batch, Clients, Round
+from c2prompt_jax.methods import STATIC, Batch, Clients, Drawn, Symmetric, pytree
 from c2prompt_jax.methods.parts.solved import Solved, State, Statistics, class_sums
 
 if TYPE_CHECKING:
@@ -33,11 +32,15 @@ def _project(projection: Array, query: Array) -> Array:
     return jax.nn.relu(einsum("bd,df->bf", query, projection))
 
 
-def _statistics(
-    features_of: Callable[[Array], Array], backbone: "Backbone", classes: Array, batch: Batch
-) -> Statistics:
-    features = features_of(batch.query) * batch.mask[:, None]
-    return class_sums(features, classes, batch) | {"gram": einsum("bf,bg->fg", features, features)}
+@pytree
+class _SumsAndGram:
+    features_of: Callable[[Array], Array]
+    class_count: int = field(metadata=STATIC)
+
+    def of(self, backbone: "Backbone", own: None, batch: Batch) -> PyTree:
+        features = self.features_of(batch.query) * batch.mask[:, None]
+        gram = Symmetric(einsum("bf,bg->fg", features, features))
+        return {**class_sums(features, self.class_count, batch), "gram": gram}
 
 
 def choose_regulariser(eigenvalues: np.ndarray, sums: np.ndarray, images: float) -> float:
@@ -56,10 +59,11 @@ class Ridge(Solved):
 
     @cached_property
     def features(self) -> Callable[[Array], Array]:
-        if not self.settings.random_features:
-            return super().features
-        shape = self.federation.width, self.settings.random_features
-        return Partial(_project, random_for(0, "random features").normal(size=shape).astype(np.float32))
+        return Partial(_project, self._projection.draw()) if self.settings.random_features else super().features
+
+    @property
+    def _projection(self) -> Drawn:
+        return Drawn(0, "random features", (self.federation.width, self.settings.random_features))
 
     @property
     def width(self) -> int:
@@ -68,9 +72,10 @@ class Ridge(Solved):
     def init(self) -> State:
         return self.blank(self.width, gram=jnp.zeros((self.width, self.width)))
 
-    def gather(self, classes: np.ndarray, now: Round, clients: Clients) -> Statistics:
-        clients.count_traffic(up=4 * self.width * (self.width + 1) // 2, who=now.joining)
-        return clients.pool("Gram matrices", Partial(_statistics, self.features), classes)
+    def gather(self, clients: Clients) -> Statistics:
+        features = Partial(_project, self._projection) if self.settings.random_features else self.features
+        statistics = _SumsAndGram(features, self.federation.class_count)
+        return clients.pool("Gram matrices", Partial(_SumsAndGram.of, statistics))
 
     def solve(self, statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         eigenvalues, basis = np.linalg.eigh(statistics["gram"])

@@ -5,7 +5,7 @@ import numpy as np
 
 from c2prompt_jax.base.arrays import Array, einsum, unit
 from c2prompt_jax.base.seeds import random_for
-from c2prompt_jax.methods.interface import Federation
+from c2prompt_jax.methods.context import Federation
 
 Keyed = dict[str, Array]  # Keys `K` [E, N, D] and prompts `P` [E, N, L, D].
 

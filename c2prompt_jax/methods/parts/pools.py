@@ -8,7 +8,8 @@ from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.schema import Blocks, Count
 from c2prompt_jax.base.seeds import random_for
 from c2prompt_jax.equations.prompts import Slots, add_slots, empty_pool
-from c2prompt_jax.methods.interface import Federation, Round
+from c2prompt_jax.methods.context import Federation
+from c2prompt_jax.scenarios.rounds import Round
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,9 @@ def blank_pool(slots: int, settings: SlotSettings, federation: Federation) -> Sl
     return empty_pool(slots, len(settings.blocks), settings.components, settings.prompt_length, federation.width)
 
 
-def with_new_slots(pool: Slots, seed: int, now: Round) -> Slots:
+def with_new_slots(pool: Slots, federation: Federation, now: Round) -> Slots:
     noise = {name: np.zeros(leaf.shape, np.float32) for name, leaf in pool.items()}
     for slot in np.flatnonzero(now.new).tolist():
         for name, leaf in noise.items():
-            leaf[slot] = random_for(seed, f"slot {name}", slot).normal(size=leaf.shape[1:])
-    return add_slots(pool, noise, now.new)
+            leaf[slot] = random_for(federation.seed, f"slot {name}", slot).normal(size=leaf.shape[1:])
+    return add_slots(pool, noise, now.new, federation.stable_slots)

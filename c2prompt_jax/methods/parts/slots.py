@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from c2prompt_jax.base.arrays import Array, PyTree, einsum, shares, take
+from c2prompt_jax.base.arrays import STATIC, Array, PyTree, einsum, pytree, shares, take
 from c2prompt_jax.equations import losses
 from c2prompt_jax.equations.prompts import Mixture, Slots, compose, selected_slots
-from c2prompt_jax.methods.interface import STATIC, Batch, Objective, Predictor, pytree
+from c2prompt_jax.methods.objective import Batch, Objective
 from c2prompt_jax.methods.parts.heads import Classifier, Heads, apply_head
+from c2prompt_jax.methods.predictor import Predictor
 
 if TYPE_CHECKING:
     from c2prompt_jax.backbone.vit import Backbone
@@ -27,12 +28,12 @@ class ClientView(NamedTuple):
     mixture: Mixture
     start: Slots  # Its raw slot, as the round started.
     self_relation: Array  # [Y] the largest entry of each class's row of Q.
-    fixed_head: Heads | None = None  # If it trains none.
+    fixed_head: Heads | None = None  # Given if the client trains no head.
 
 
 @pytree
 class SlotObjective(Objective):
-    """Eq. 12: cross-entropy plus distillation. Its tally is Eq. 9's histogram of the client's own slot, [E, N, Y]."""
+    """Eq. 12: cross-entropy plus distillation."""
 
     mixed_pool: Slots
     distillation_weight: Array
@@ -50,7 +51,7 @@ class SlotObjective(Objective):
 
     def terms(
         self, backbone: "Backbone", params: PyTree, own: ClientView, batch: Batch
-    ) -> tuple[dict[str, Array], Array]:
+    ) -> tuple[dict[str, Array], Array | None]:
         assert batch.targets is not None
         logits, alpha = self.forward(backbone, params, own, batch)
         terms = {
@@ -59,7 +60,7 @@ class SlotObjective(Objective):
                 logits, batch.targets, batch.labels, batch.class_mask, self.temperature
             ),
         }
-        return terms, einsum("ben,by->eny", alpha[:, :, 0], batch.membership)
+        return terms, einsum("ben,by->eny", alpha[:, :, 0], batch.membership) if self.tallies_histograms else None
 
     def weights(self, own: ClientView, labels: Array, mask: Array) -> dict[str, Array]:
         return {"distillation": self.distillation_weight * losses.distillation_weights(own.self_relation[labels], mask)}
@@ -70,6 +71,13 @@ class SlotObjective(Objective):
             lambda: self.logits(backbone, start, own, batch),
             lambda: jnp.zeros(batch.membership.shape),
         )
+
+
+@pytree
+class HistogramObjective(SlotObjective):
+    """The same loss. Its tally is Eq. 9's histogram of the client's own slot, [E, N, Y]."""
+
+    tallies_histograms = True
 
 
 @pytree

@@ -10,10 +10,15 @@ import numpy as np
 from jax.tree_util import Partial
 
 from c2prompt_jax.aggregation import Uploads
-from c2prompt_jax.base.arrays import Array, einsum, take
-from c2prompt_jax.methods.interface import Batch, Clients, Method, Predictor, Round, Trained, pytree
+from c2prompt_jax.base.arrays import Array, einsum, pytree
+from c2prompt_jax.methods.clients import Clients
+from c2prompt_jax.methods.interface import Method
+from c2prompt_jax.methods.markers import ByClass, Rows
+from c2prompt_jax.methods.objective import Batch
 from c2prompt_jax.methods.parts.heads import Classifier, Heads
-from c2prompt_jax.methods.parts.uploads import uploads_of
+from c2prompt_jax.methods.parts.uploads import no_uploads
+from c2prompt_jax.methods.predictor import Predictor
+from c2prompt_jax.scenarios.rounds import Round
 
 if TYPE_CHECKING:
     from c2prompt_jax.backbone.vit import Backbone
@@ -36,10 +41,9 @@ class SolvedPredictor(Predictor):
         return self.classifier(self.features(query), task)
 
 
-def class_sums(features: Array, classes: Array, batch: Batch) -> Statistics:
-    """`classes` [Y, C] is the one-hot real class of each of the client's labels."""
-    membership = einsum("by,yc->bc", batch.membership, classes)
-    return {"sums": einsum("bc,bf->cf", membership, features), "images": membership.sum(0)}
+def class_sums(features: Array, class_count: int, batch: Batch) -> dict[str, ByClass]:
+    membership = einsum("by,yc->bc", batch.membership, jax.nn.one_hot(batch.classes, class_count))
+    return {"sums": ByClass(einsum("bc,bf->cf", membership, features)), "images": ByClass(membership.sum(0))}
 
 
 def unchanged(query: Array) -> Array:
@@ -55,8 +59,8 @@ class Solved(Method):
         return Partial(unchanged)
 
     @abstractmethod
-    def gather(self, classes: np.ndarray, now: Round, clients: Clients) -> Statistics:
-        """The statistics of the images that arrive in this phase. `classes` [K, Y, C] is for `class_sums`."""
+    def gather(self, clients: Clients) -> Statistics:
+        """The statistics of the images that arrive in this phase."""
 
     @abstractmethod
     def solve(self, statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -69,24 +73,25 @@ class Solved(Method):
     def start_phase(self, state: State, now: Round, clients: Clients) -> State:
         if not now.joining.any():
             return state
-        classes = self.federation.task_classes[now.task_ids, :, None] == np.arange(self.federation.class_count)
-        arrived = self.gather(classes.astype(np.float32), now, clients)
+        arrived = self.gather(clients)
         statistics = jax.tree.map(lambda old, new: np.asarray(old, float) + new, state.statistics, arrived)
-
-        # A client sends a sum and a count for each of its classes, and gets the rows that it is tested on.
-        row_bytes, head_size = 4 * (state.head["weight"].shape[1] + 1), self.federation.task_classes.shape[1]
-        seen = self.federation.task_classes[self.federation.class_mask & now.started_tasks[:, None]]
-        rows = head_size if self.federation.task_known else len(np.unique(seen))
-        clients.count_traffic(up=head_size * row_bytes, who=now.joining)
-        clients.count_traffic(down=rows * row_bytes)
-        return State(*jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), (statistics, self.solve(statistics))))
+        state = State(*jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), (statistics, self.solve(statistics))))
+        clients.send(Rows(state.head, self._tested_classes(now)))
+        return state
 
     def train(self, state: State, now: Round, clients: Clients) -> tuple[State, Uploads]:
-        nothing = Trained({"prompts": {}, "head": None}, None, jnp.zeros(self.federation.clients))
-        return state, uploads_of(nothing, {}, self.federation, now)
+        return state, no_uploads(self.federation, now)
 
     def commit(self, state: State, now: Round, uploads: Uploads) -> State:
         return state
 
     def predictor(self, state: State, now: Round) -> SolvedPredictor:
-        return SolvedPredictor(self.features, Classifier(take(state.head, self.federation.task_classes), state.head))
+        return SolvedPredictor(self.features, Classifier.of_classes(state.head, self.federation))
+
+    def _tested_classes(self, now: Round) -> np.ndarray:
+        """The real classes that a client tells apart, boolean [K, C] or [C]."""
+        if not self.federation.task_known:
+            return self.federation.seen_classes(now)
+        tested = np.zeros((self.federation.clients, self.federation.class_count), bool)
+        np.put_along_axis(tested, self.federation.task_classes[now.task_ids], True, axis=1)
+        return tested

@@ -10,18 +10,23 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from c2prompt_jax.base.arrays import Array, einsum, size_in_bytes, take, where_rows
+from c2prompt_jax.aggregation import Uploads
+from c2prompt_jax.base.arrays import Array, PyTree, einsum, take, where_rows
 from c2prompt_jax.base.schema import Count, Positive, Share
 from c2prompt_jax.equations import discriminant
-from c2prompt_jax.methods.interface import Batch, Clients, Federation, Round, pytree
-from c2prompt_jax.methods.prompting import c2prompt
+from c2prompt_jax.equations.distributions import Moments
+from c2prompt_jax.methods import Batch, Clients, Federation, Method, Predictor, Round, Symmetric, pytree
+from c2prompt_jax.methods.parts.class_aware import ClassAwareSettings, class_aware_rule
+from c2prompt_jax.methods.parts.class_statistics import gather_moments, no_moments
+from c2prompt_jax.methods.parts.compensation import Compensation, CompensationSettings
+from c2prompt_jax.methods.parts.related_slots import TASK_FREE_DEFAULTS, RelatedSlots, RelatedSlotSettings, SlotState
 
 if TYPE_CHECKING:
     from c2prompt_jax.backbone.vit import Backbone
 
 
 @dataclass(frozen=True)
-class Settings(c2prompt.Settings):
+class Settings(CompensationSettings, ClassAwareSettings, RelatedSlotSettings):
     name: str = "c2prompt_plus"
     prompt_length: Count = 2
     cpa: bool = False
@@ -32,36 +37,68 @@ class Settings(c2prompt.Settings):
 
 
 @pytree
-class State(c2prompt.State):
+class State(SlotState):
+    class_moments: Moments  # Of every real class, over all tasks so far.
     scatter: Array  # [D, D] of all queries so far, about their classes' global means.
 
 
-def _scatter(backbone: "Backbone", means: Array, batch: Batch) -> Array:
+def _scatter(backbone: "Backbone", means: Array, batch: Batch) -> Symmetric:
     deviations = (batch.query - means[batch.labels]) * batch.mask[:, None]
-    return einsum("bd,bf->df", deviations, deviations)
+    return Symmetric(einsum("bd,bf->df", deviations, deviations))
 
 
-class C2PromptPlus(c2prompt.C2Prompt):
+class C2PromptPlus(Method):
     Settings = Settings
+    task_free_defaults = TASK_FREE_DEFAULTS
 
     def __init__(self, settings: Any, federation: Federation) -> None:
         super().__init__(settings, federation)
         self.trains_heads = settings.train_heads
-        self.shares_distributions = True
+        self._slots = RelatedSlots(settings, federation, self.trains_heads, gathers_histograms=True)
+        self._compensation = Compensation(settings, federation)
+        self.first_block, self.label_token_count = settings.blocks[0], self._compensation.token_count
+        if settings.cpa:
+            self.aggregator = class_aware_rule(settings)
 
     def init(self) -> State:
-        return State(**vars(super().init()), scatter=jnp.zeros((self.federation.width,) * 2))
+        scatter = jnp.zeros((self.federation.width,) * 2)
+        return State(**vars(self._slots.init()), class_moments=no_moments(self.federation), scatter=scatter)
 
-    def share_distributions(self, state: Any, now: Round, clients: Clients) -> Any:
-        before, state = state.class_moments, super().share_distributions(state, now, clients)
-        if self.settings.shrinkage < 1:
-            means, width = state.class_moments.mean[self.federation.task_classes[now.task_ids]], self.federation.width
-            clients.count_traffic(up=4 * width * (width + 1) // 2, down=size_in_bytes(means[0]), who=now.joining)
-            scatter = discriminant.recentred(state.scatter, before, state.class_moments)
-            state = replace(state, scatter=jnp.asarray(scatter + clients.pool("scatter", _scatter, means), jnp.float32))
-        return self._with_solved_heads(state, now, clients)
+    def initial_client_memory(self) -> dict[str, PyTree]:
+        return self._compensation.initial_memory()
 
-    def _with_solved_heads(self, state: State, now: Round, clients: Clients) -> State:
+    def start_phase(self, state: State, now: Round, clients: Clients) -> State:
+        if now.joining.any():
+            state = self._with_solved_heads(self._with_new_statistics(state, now, clients), now)
+            if self.settings.lcdc:
+                self._compensation.train(state.class_moments, now, clients)
+        return self._slots.start_phase(state, now, clients)
+
+    def train(self, state: State, now: Round, clients: Clients) -> tuple[State, Uploads]:
+        uploads = self._slots.train(state, now, clients, self._compensation.label_tokens)
+        return state, uploads._replace(class_statistics=state.class_moments)
+
+    def commit(self, state: State, now: Round, uploads: Uploads) -> State:
+        return self._slots.commit(state, now, uploads)
+
+    def end_phase(self, state: State, now: Round, clients: Clients) -> State:
+        return self._slots.end_phase(state, now, clients)
+
+    def predictor(self, state: State, now: Round) -> Predictor:
+        return self._slots.predictor(state, now)
+
+    def matrices(self, state: State) -> dict[str, Array]:
+        return {"R": state.relations}
+
+    def _with_new_statistics(self, state: State, now: Round, clients: Clients) -> State:
+        moments = gather_moments(state.class_moments, self.federation, now, clients)
+        if self.settings.shrinkage == 1:
+            return replace(state, class_moments=moments)
+        arriving = clients.pool("scatter", _scatter, moments.mean[self.federation.task_classes[now.task_ids]])
+        scatter = discriminant.recentred(state.scatter, state.class_moments, moments) + arriving
+        return replace(state, class_moments=moments, scatter=jnp.asarray(scatter, jnp.float32))
+
+    def _with_solved_heads(self, state: State, now: Round) -> State:
         """Every task's head is solved anew, unless heads are trained: then only a task that starts takes one."""
         settings, moments = self.settings, state.class_moments
         variance = discriminant.pooled_variance(moments, settings.variance_relative_floor, settings.variance_floor)
@@ -74,8 +111,6 @@ class C2PromptPlus(c2prompt.C2Prompt):
         heads = take(rows, self.federation.task_classes)
         if self.trains_heads:
             heads = where_rows(jnp.asarray(now.by_task(self.federation).new), heads, state.heads)
-        else:
-            clients.count_traffic(down=size_in_bytes(take(heads, 0)))
         return replace(state, heads=heads)
 
 

@@ -4,7 +4,7 @@ A contrastive loss holds an image's feature near the round's starting model, and
 """
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +14,16 @@ from c2prompt_jax.base.arrays import Array, PyTree, einsum, shares
 from c2prompt_jax.base.schema import NonNegative
 from c2prompt_jax.equations import losses
 from c2prompt_jax.equations.prompts import Slots
-from c2prompt_jax.methods.interface import STATIC, Batch, Clients, Round, pytree
-from c2prompt_jax.methods.parts.heads import apply_head, store_heads
-from c2prompt_jax.methods.prompting import fed_coda
+from c2prompt_jax.methods import STATIC, Batch, Clients, Federation, Method, PerPhase, Predictor, Round, Rows, pytree
+from c2prompt_jax.methods.parts.heads import Heads, apply_head, initial_heads, store_heads
+from c2prompt_jax.methods.parts.prefix_slots import CodaObjective, Prefixer, PrefixSlots, PrefixSlotSettings
 
 if TYPE_CHECKING:
     from c2prompt_jax.backbone.vit import Backbone
 
 
 @dataclass(frozen=True)
-class Settings(fed_coda.Settings):
+class Settings(PrefixSlotSettings):
     name: str = "fed_cprompt"
     pull: NonNegative = 1000.0
     push: NonNegative = 10.0
@@ -31,13 +31,15 @@ class Settings(fed_coda.Settings):
 
 
 @pytree
-class State(fed_coda.State):
+class State:
+    pool: Slots  # A slot for each task.
+    heads: Heads
     phase_pool: Slots  # The pool as the phase started.
 
 
 @pytree
-class ContrastiveObjective(fed_coda.CodaObjective):
-    phase_start: fed_coda.Prefixer
+class ContrastiveObjective(CodaObjective):
+    phase_start: Prefixer
     first_phase: Array
     settings: Settings = field(metadata=STATIC)
 
@@ -67,20 +69,29 @@ class ContrastiveObjective(fed_coda.CodaObjective):
         return totals | {"contrast": jnp.where(self.first_phase, totals["contrast"], hinge)}
 
 
-class FedCPrompt(fed_coda.FedCoda):
+class FedCPrompt(Method):
     Settings = Settings
+    task_free_defaults: ClassVar = {"train.learning_rate": 1e-3}
+
+    def __init__(self, settings: Any, federation: Federation) -> None:
+        super().__init__(settings, federation)
+        self._slots = PrefixSlots(settings, federation)
+        self.first_block = settings.blocks[0]
 
     def init(self) -> State:
-        state = super().init()
-        return State(state.pool, state.heads, state.pool)
+        pool = self._slots.init()
+        return State(pool, initial_heads(self.federation), pool)
 
     def start_phase(self, state: State, now: Round, clients: Clients) -> State:
-        state = super().start_phase(state, now, clients)
-        return replace(state, phase_pool=state.pool)
+        pool = self._slots.with_new_slots(state.pool, now)
+        return replace(state, pool=pool, phase_pool=pool)
 
-    def objective(self, state: State, now: Round) -> ContrastiveObjective:
-        current, phase_start = self.prefixer(state.pool, now), self.prefixer(state.phase_pool, now)
-        return ContrastiveObjective(current, phase_start, jnp.asarray(now.phase == 0), self.settings)
+    def train(self, state: State, now: Round, clients: Clients) -> tuple[State, Uploads]:
+        current = self._slots.prefixer(self._slots.other_slots(state.pool, now), now)
+        started = now.by_task(self.federation).started
+        phase_start = self._slots.prefixer(PerPhase(Rows(state.phase_pool, started)), now)
+        objective = ContrastiveObjective(current, phase_start, jnp.asarray(now.phase == 0), self.settings)
+        return state, self._slots.train(objective, state.pool, state.heads, now, clients)
 
     def commit(self, state: State, now: Round, uploads: Uploads) -> State:
         """A client's pool differs from the server's only in its own slot, so that slot is all that it need send."""
@@ -92,6 +103,9 @@ class FedCPrompt(fed_coda.FedCoda):
             uploads.previous,
         )
         return replace(state, pool=pool, heads=store_heads(state.heads, self.federation, now, uploads))
+
+    def predictor(self, state: State, now: Round) -> Predictor:
+        return self._slots.predictor(state.pool, state.heads, now)
 
 
 build = FedCPrompt

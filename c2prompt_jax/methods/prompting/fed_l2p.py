@@ -11,15 +11,18 @@ from c2prompt_jax.base.arrays import Array, PyTree, einsum, shares
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.schema import Blocks, Count, NonNegative
 from c2prompt_jax.equations import losses
-from c2prompt_jax.methods.interface import (
+from c2prompt_jax.methods import (
     STATIC,
     Batch,
     Clients,
     Federation,
+    Keep,
+    Memory,
     Method,
     Objective,
     Predictor,
     Round,
+    Trained,
     pytree,
 )
 from c2prompt_jax.methods.parts.heads import Classifier, Heads, apply_head, initial_heads, store_heads
@@ -46,8 +49,6 @@ class Settings:
 class State:
     pool: Keyed
     heads: Heads
-    uses: Array  # [K, E, N] how often each client has chosen each prompt. These never leave the client.
-    past_uses: Array  # The same, as the phase started.
 
 
 def features(
@@ -67,16 +68,18 @@ def features(
 
 @pytree
 class PoolObjective(Objective):
-    """`own` is each prompt's share of the client's past choices, [E, N]. The tally counts its choices."""
+    """`own` [E, N] is how often the client chose each prompt in earlier phases. The tally counts its choices."""
 
     settings: Settings = field(metadata=STATIC)
 
     def logits(self, backbone: "Backbone", params: PyTree, own: Array, batch: Batch) -> Array:
-        feature = features(backbone, self.settings, params["prompts"], batch.hidden, batch.query, own)[0]
+        feature = features(backbone, self.settings, params["prompts"], batch.hidden, batch.query, shares(own))[0]
         return apply_head(params["head"], feature)
 
     def terms(self, backbone: "Backbone", params: PyTree, own: Array, batch: Batch) -> tuple[dict[str, Array], Array]:
-        feature, key_loss, chosen = features(backbone, self.settings, params["prompts"], batch.hidden, batch.query, own)
+        feature, key_loss, chosen = features(
+            backbone, self.settings, params["prompts"], batch.hidden, batch.query, shares(own)
+        )
         cross_entropy = losses.cross_entropy(apply_head(params["head"], feature), batch.labels, batch.class_mask)
         uses = einsum("b,beun->en", batch.mask * 1.0, jax.nn.one_hot(chosen, self.settings.pool_size))
         return {"cross_entropy": cross_entropy, "keys": self.settings.key_weight * key_loss}, uses
@@ -90,6 +93,10 @@ class PoolPredictor(Predictor):
 
     def predict(self, backbone: "Backbone", hidden: Array, query: Array, task: Array | None) -> Array:
         return self.classifier(features(backbone, self.settings, self.pool, hidden, query)[0], task)
+
+
+def _count_uses(uses: Array, trained: Trained) -> tuple[Array, Trained]:
+    return uses + trained.tally, trained._replace(tally=None)
 
 
 class FedL2P(Method):
@@ -118,17 +125,22 @@ class FedL2P(Method):
     def init(self) -> State:
         blocks, size = len(self.settings.blocks), self.settings.pool_size
         pool = initial_keyed(self.federation, blocks, size, self.settings.prompt_length)
+        return State(pool, initial_heads(self.federation))
+
+    def initial_client_memory(self) -> dict[str, Array]:
+        """How often a client has chosen each prompt [E, N], so far and before this phase."""
         # Counting from 1 leaves the ranking among unused prompts to their keys.
-        uses = jnp.ones((self.federation.clients, blocks, size))
-        return State(pool, initial_heads(self.federation), uses, uses)
+        uses = jnp.ones((len(self.settings.blocks), self.settings.pool_size))
+        return {"uses": uses, "past_uses": uses}
 
     def start_phase(self, state: State, now: Round, clients: Clients) -> State:
-        return replace(state, past_uses=state.uses) if self.settings.diversify else state
+        if self.settings.diversify:
+            clients.remember("past_uses", Memory("uses"))
+        return state
 
     def train(self, state: State, now: Round, clients: Clients) -> tuple[State, Uploads]:
-        objective, frequency = PoolObjective(self.settings), shares(state.past_uses)
-        uploads, uses = train_shared(objective, state.pool, state.heads, self.federation, now, clients, frequency)
-        return replace(state, uses=state.uses + uses), uploads
+        objective, own, keep = PoolObjective(self.settings), Memory("past_uses"), Keep("uses", _count_uses)
+        return state, train_shared(objective, state.pool, state.heads, self.federation, now, clients, own, keep=keep)[0]
 
     def commit(self, state: State, now: Round, uploads: Uploads) -> State:
         heads = store_heads(state.heads, self.federation, now, uploads)

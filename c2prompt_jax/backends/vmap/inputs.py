@@ -1,0 +1,106 @@
+"""What one client's step is given, and the batch that a method sees of it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from c2prompt_jax.base.arrays import Array, PyTree
+from c2prompt_jax.data.views import view
+from c2prompt_jax.inference.forward import Frozen
+from c2prompt_jax.methods.objective import Batch
+from c2prompt_jax.methods.requests import InputVariant
+
+Tables = dict[str, Array]  # "images" [row, ...], and any kept result [row, flipped, ...]
+VARIANT_HIDDEN = "hidden of the variant"
+
+
+class Feed(NamedTuple):
+    """Examples. A scanned function gets them as [step, micro-batch, B], and any other as [B]."""
+
+    rows: Array  # In the tables.
+    positions: Array  # Among the client's images.
+    labels: Array  # -1 where the label is withheld.
+    mask: Array
+    flips: Array | None
+    boxes: Array | None
+    images: Array | None  # Only if they are needed, and not in the tables.
+    views: tuple[tuple[Array | None, Array | None], ...] = ()  # The boxes and flips of each further view.
+
+
+class Client(NamedTuple):
+    """One client's values for one request."""
+
+    class_mask: Array
+    classes: Array
+    key_data: Array
+    step_count: Array
+    own: PyTree = None
+    start: PyTree = None  # The parameters that training started with.
+    variant_values: PyTree = None
+
+    def without_request(self) -> "Client":
+        return self._replace(own=None, start=None, variant_values=None)
+
+
+class Segment(NamedTuple):
+    """The steps of one call. They are the same for all clients, so that loops and branches stay so under vmap."""
+
+    first_step: Array
+    steps: Array
+    micro_batches: Array  # [step]
+    on_variant: Array  # [step]
+
+
+def table_name(name: str, variant: InputVariant | None) -> str:
+    return name if variant is None else f"{name} of the variant"
+
+
+def observe(
+    frozen: Frozen,
+    tables: Tables,
+    client: Client,
+    feed: Feed,
+    variant: InputVariant | None = None,
+    step: Array | int = 0,
+) -> Batch:
+    """The batch as a method sees it. What the tables do not keep is computed."""
+    backbone, block, size = frozen.backbone, frozen.first_block, frozen.backbone.architecture.image_size
+    images, labels = _images(tables, feed, size), feed.labels.clip(0)
+    pixels = view(images, feed.boxes, feed.flips, size)
+    hidden = kept(tables, "hidden", feed, lambda: backbone.encode(pixels, block))
+    query = kept(tables, "query", feed, lambda: backbone.finish(hidden, block))
+    if variant is not None:
+        arguments = backbone, pixels, labels, client.variant_values, block
+        hidden = kept(tables, VARIANT_HIDDEN, feed, lambda: variant.encode(*arguments))
+    key, for_images = jax.random.split(
+        jax.random.fold_in(jax.random.wrap_key_data(client.key_data, impl="threefry2x32"), step)
+    )
+    return Batch(
+        pixels,
+        hidden,
+        query,
+        labels,
+        feed.mask,
+        client.class_mask,
+        classes=client.classes,
+        labelled=feed.labels >= 0,
+        views=jnp.stack([view(images, *drawn, size) for drawn in feed.views], 1) if feed.views else None,
+        keys=jax.vmap(jax.random.fold_in, (None, 0))(for_images, feed.positions),
+        key=key,
+        step=jnp.asarray(step, jnp.int32),
+    )
+
+
+def kept(tables: Tables, name: str, feed: Feed, compute: Callable[[], PyTree]) -> PyTree:
+    if name not in tables:
+        return compute()
+    return tables[name][feed.rows, 0 if feed.flips is None else feed.flips.astype(int)]
+
+
+def _images(tables: Tables, feed: Feed, size: int) -> Array:
+    if "images" in tables:
+        return tables["images"][feed.rows]
+    # Work that `tracing` has found to read only queries is given none, and the compiler drops this stand-in.
+    return jnp.zeros((len(feed.rows), size, size, 3), jnp.uint8) if feed.images is None else feed.images

@@ -1,0 +1,30 @@
+"""The global Gaussian of each class's frozen features, merged from the clients' own (Eqs. 4-5)."""
+
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+
+from c2prompt_jax.equations import distributions
+from c2prompt_jax.equations.distributions import Moments
+from c2prompt_jax.methods.clients import Clients
+from c2prompt_jax.methods.context import Federation
+from c2prompt_jax.methods.objective import Batch
+from c2prompt_jax.scenarios.rounds import Round
+
+if TYPE_CHECKING:
+    from c2prompt_jax.backbone.vit import Backbone
+
+
+def no_moments(federation: Federation) -> Moments:
+    rows = jnp.zeros((federation.class_count, federation.width))
+    return Moments(rows, rows, jnp.zeros(federation.class_count))
+
+
+def gather_moments(known: Moments, federation: Federation, now: Round, clients: Clients) -> Moments:
+    """Adds the images of the clients that start a task to the moments [C, ...] of all real classes."""
+    local = clients.sum("class statistics", _moments, who=now.joining, combine=distributions.combine, arriving=True)
+    return distributions.absorb(known, local, federation.task_classes[now.task_ids])
+
+
+def _moments(backbone: "Backbone", own: None, batch: Batch) -> Moments:
+    return distributions.moments_of(batch.query, batch.membership)

@@ -1,0 +1,32 @@
+"""`predictions.csv`: every image that a run used, where it went, and what the last phase's model made of it."""
+
+import csv
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from c2prompt_jax.backends.prepared_data import PreparedData
+from c2prompt_jax.base.storage import atomically
+from c2prompt_jax.base.text import readable, spreadsheet_text
+from c2prompt_jax.inference.scores import Guesses
+
+FORMAT = 1
+_COLUMNS = ("image", "split", "task", "client", "label", "prediction", "prediction_task_free", "format")
+
+
+def write_predictions(file: Path, data: PreparedData, guesses: list[Guesses]) -> None:
+    with atomically(file) as partial, partial.open("w", encoding="utf-8", newline="") as stream:
+        writer = csv.writer(stream)
+        writer.writerow(_COLUMNS)
+        writer.writerows(_lines(data, guesses))
+
+
+def _lines(data: PreparedData, guesses: list[Guesses]) -> Iterator[tuple[object, ...]]:
+    images, labels = data.store.names, data.catalogue.labels
+    classes = np.array([spreadsheet_text(readable(name)) for name in data.catalogue.class_names], object)
+    trained = [("train", task, client, rows, None, None) for task, client, rows, *_ in data.plan.holdings]
+    for split, task, client, rows, *given in [*trained, *guesses]:
+        named = ([None] * len(rows) if each is None else classes[each] for each in (labels[rows], *given))
+        for row, *names in zip(rows.tolist(), *named, strict=True):
+            yield spreadsheet_text(readable(images[row])), split, task, client, *names, FORMAT
