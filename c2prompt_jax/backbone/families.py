@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from c2prompt_jax.backbone.vit import Architecture
+from c2prompt_jax.backbone.architecture import Architecture
 from c2prompt_jax.base.errors import C2PromptError
 
 _HALF = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))

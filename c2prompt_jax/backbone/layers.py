@@ -9,6 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from c2prompt_jax.backbone.additions import NO_ADDITIONS, Additions
 from c2prompt_jax.base.arrays import Array
 
 
@@ -76,19 +77,19 @@ class Block(nn.Module):
     activation: str = "gelu"
 
     @nn.compact
-    def __call__(self, tokens: Array, prefix: Array | None = None) -> Array:
+    def __call__(self, tokens: Array, prefix: Array | None = None, additions: Additions = NO_ADDITIONS) -> Array:
         width = tokens.shape[-1]
-        dense = partial(Dense, dtype=self.dtype)
+        project = partial(_project, self, additions)
         rows = slice(0, 1) if self.class_token_only else slice(None)
 
         normed = LayerNorm(self.epsilon, name="attention_norm")(tokens)
-        queries = dense(width, name="query")(normed[:, rows])
-        keys, values = dense(width, name="key")(normed), dense(width, name="value")(normed)
+        queries = project("query", width, normed[:, rows])
+        keys, values = project("key", width, normed), project("value", width, normed)
         if prefix is not None:
             key_prefix, value_prefix = jnp.split(prefix.astype(keys.dtype), 2, axis=1)
             keys, values = jnp.concatenate([key_prefix, keys], axis=1), jnp.concatenate([value_prefix, values], axis=1)
-        tokens = tokens[:, rows] + dense(width, name="output")(attend(queries, keys, values, self.heads))
-        return _with_mlp(tokens, self)
+        tokens = tokens[:, rows] + project("output", width, attend(queries, keys, values, self.heads))
+        return additions.add_adapters(tokens, _with_mlp(tokens, self, additions), self.dtype)
 
 
 class AttentionPooling(nn.Module):
@@ -111,10 +112,18 @@ class AttentionPooling(nn.Module):
         return _with_mlp(dense(name="output")(attended).astype(jnp.float32), self)[:, 0]
 
 
-def _with_mlp(tokens: Array, layer: Block | AttentionPooling) -> Array:
-    dense = partial(Dense, dtype=layer.dtype)
-    expanded = dense(layer.mlp_width, name="expand")(LayerNorm(layer.epsilon, name="mlp_norm")(tokens))
-    return tokens + dense(tokens.shape[-1], name="contract")(_ACTIVATIONS[layer.activation](expanded))
+def _with_mlp(tokens: Array, layer: Block | AttentionPooling, additions: Additions = NO_ADDITIONS) -> Array:
+    project = partial(_project, layer, additions)
+    expanded = project("expand", layer.mlp_width, LayerNorm(layer.epsilon, name="mlp_norm")(tokens))
+    return tokens + project("contract", tokens.shape[-1], _ACTIVATIONS[layer.activation](expanded))
+
+
+def _project(layer: Block | AttentionPooling, additions: Additions, name: str, width: int, inputs: Array) -> Array:
+    """A dense layer with its LoRA. It records its input for a caller that makes the collection "inputs" mutable."""
+    dense = Dense(width, dtype=layer.dtype, name=name)
+    if layer.is_mutable_collection("inputs"):
+        dense.put_variable("inputs", "read", inputs)
+    return additions.add_lora(name, inputs, dense(inputs), layer.dtype)
 
 
 def attend(queries: Array, keys: Array, values: Array, heads: int) -> Array:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import jax
 import numpy as np
 
+from c2prompt_jax.backbone.architecture import Architecture
 from c2prompt_jax.backbone.positions import resize_positions
-from c2prompt_jax.backbone.vit import Architecture, Backbone
+from c2prompt_jax.backbone.vit import Backbone
 from c2prompt_jax.base.arrays import PyTree
 from c2prompt_jax.base.errors import C2PromptError
 
@@ -205,7 +206,7 @@ def _read_block(reader: _Tensors, layout: Layout, shape: Architecture, stem: str
         "expand": reader.dense(stem + layout.mlp[0], width, shape.mlp_width),
         "contract": reader.dense(stem + layout.mlp[1], shape.mlp_width, width),
     }
-    # The weights never change, so a layer scale folds into the layer before it.
+    # A layer scale folds into the layer before it, so that every family has the same block.
     for name, scale_name in zip(("output", "contract"), layout.layer_scales or (), strict=False):
         scale = reader.take(stem + scale_name, width)
         block[name] = {part: leaf * scale for part, leaf in block[name].items()}

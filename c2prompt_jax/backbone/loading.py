@@ -13,8 +13,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from c2prompt_jax.backbone import families, hub, random
+from c2prompt_jax.backbone.architecture import Architecture
 from c2prompt_jax.backbone.layouts import LAYOUTS, convert
-from c2prompt_jax.backbone.vit import Architecture, Backbone
+from c2prompt_jax.backbone.vit import Backbone
 from c2prompt_jax.base.errors import C2PromptError, unknown
 from c2prompt_jax.base.messages import note
 from c2prompt_jax.base.settings import BackboneSettings

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from c2prompt_jax.backbone.vit import Architecture, Backbone
+from c2prompt_jax.backbone.architecture import Architecture
+from c2prompt_jax.backbone.vit import Backbone
 from c2prompt_jax.base.arrays import PyTree
 from c2prompt_jax.base.seeds import random_for
 
