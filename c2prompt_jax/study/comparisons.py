@@ -11,7 +11,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from c2prompt_jax.study.canvas import Plot, add_legend, line_style, one_panel, whole_numbers, wrapped
 from c2prompt_jax.study.groups import Benchmark, Row
 from c2prompt_jax.study.keys import VARIANTS, key_of
-from c2prompt_jax.study.labels import labels_of
+from c2prompt_jax.study.labels import labels_of, value_text
 from c2prompt_jax.study.runs import Run
 
 _POINTS_PER_ROUND = 24
@@ -145,7 +145,7 @@ def _swept(name: str, series: list[list[tuple[Any, Row]]], labels: list[str]) ->
     for index, (points, label) in enumerate(zip(series, labels, strict=True)):
         points = sorted(points, key=lambda point: point[0]) if numeric else points
         scores = [np.array(list(row.values("avg", section=section).values())) for _, row in points]
-        places = [value if numeric else wrapped(str(value), 12) for value, _ in points]
+        places = [value if numeric else wrapped(value_text(name, value), 12) for value, _ in points]
         axes.errorbar(
             places,
             list(map(np.mean, scores)),

@@ -1,10 +1,13 @@
 """Names rows and series by the fields in which they differ."""
 
+import hashlib
 import json
 from collections.abc import Iterable
 from typing import Any
 
 from c2prompt_jax.study.keys import VARIANTS, usual_variants
+
+_CLASSES_SHOWN = 6
 
 
 def labels_of(all_fields: list[dict[str, Any]]) -> list[str]:
@@ -30,9 +33,19 @@ def differing_fields(all_fields: list[dict[str, Any]]) -> list[str]:
 
 def described(fields: dict[str, Any], names: Iterable[str], lead: str, short: bool) -> str:
     def shown(name: str) -> str:
-        value = str(fields[name])
+        value = value_text(name, fields[name])
         value = value[-8:] if name in ("images", "weights", "earlier runs") else value
         return f"{name.rpartition('.')[2] if short else name}={value}"
 
     parts = [shown(name) for name in names if name in fields]
     return lead + ", ".join(parts) if parts else ""
+
+
+def value_text(field: str, value: Any) -> str:
+    """A long list of classes is cut short, after a checksum that tells it from other lists with the same start."""
+    if field != "scenario.class_order" or isinstance(value, str):
+        return str(value)
+    if len(value) <= _CLASSES_SHOWN:
+        return f"({','.join(value)})"
+    checksum = hashlib.sha256(json.dumps(value).encode()).hexdigest()[:8]
+    return f"{checksum} ({','.join(value[:_CLASSES_SHOWN])},...)"
