@@ -39,7 +39,7 @@ def add_config_flags(parser: Parser, required: bool = True) -> None:
 
 def add_model_flags(parser: Parser) -> None:
     parser.add_argument("--backbone", help="where the run's backbone is now, if it was a folder that has moved")
-    parser.add_argument("--config", metavar="FILE", help="the file that defines the method, if it is your own")
+    parser.add_argument("--config", metavar="FILE[:METHOD]", help="the file that defines the method, if it is your own")
 
 
 def refuse_several_runs(arguments: list[str]) -> None:
@@ -50,11 +50,11 @@ def refuse_several_runs(arguments: list[str]) -> None:
 
 
 def run_code_of(config: str | None) -> None:
-    """A stored model never names code to run, so the user does."""
+    """Registers the user's methods from the file given as --config. A stored model never names a file to run."""
     if config:
-        from c2prompt_jax.config import get_config
+        from c2prompt_jax.study.method_files import register_methods_in
 
-        get_config(*split_method(config))
+        register_methods_in(config)
 
 
 def parse_with_config(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace, Chosen]:

@@ -1,6 +1,7 @@
 """Runs methods × seeds × values of any config fields. The same command resumes, and skips what is finished.
 
 c2prompt sweep --config=quickstart --methods=c2prompt,powder --seeds=0-2 --vary method.tau=0.1,1
+c2prompt sweep --config=quickstart --methods=my_file.py:my_method,powder
 c2prompt sweep FILE.yaml
 """
 
@@ -16,7 +17,7 @@ def main(arguments: list[str]) -> None:
     parser = Parser("c2prompt sweep", __doc__)
     parser.add_argument("file", nargs="?", type=Path, help="a YAML file; flags take the place of what it says")
     add_config_flags(parser, required=False)
-    parser.add_argument("--methods", nargs="+", metavar="A,B")
+    parser.add_argument("--methods", nargs="+", metavar="A,B", help="names, or FILE.py:METHOD for a method of your own")
     parser.add_argument("--seeds", nargs="+", metavar="0,1|0-2")
     parser.add_argument("--vary", action="append", default=[], metavar="FIELD=A,B", help="may be repeated")
     parser.add_argument("--workdir", help="the folder of all runs (default: runs/sweep-NAME)")

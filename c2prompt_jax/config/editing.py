@@ -31,18 +31,11 @@ def get_config(
     >>> get_config("quickstart", method="powder").backbone.name
     'facebook/dinov2-small'
     """
-    file = _locate(os.fspath(name))
-    try:
-        with _importing_from(file.absolute().parent):
-            build = runpy.run_path(str(file)).get("get_config")
-            options = {"scenario": _scenario_name(scenario)} if scenario and build and _takes_scenario(build) else {}
-            config = build and build(*([] if method is None else [method_name(method)]), **options)
-    except C2PromptError:
-        raise
-    except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
-        where = f" on line {lines[-1]}" if lines else ""
-        raise C2PromptError(f"The config file {file} failed{where}: {type(error).__name__}: {error}") from error
+    file = locate_config(os.fspath(name))
+    with running(file, "config") as defined:
+        build = defined.get("get_config")
+        options = {"scenario": _scenario_name(scenario)} if scenario and build and _takes_scenario(build) else {}
+        config = build and build(*([] if method is None else [method_name(method)]), **options)
     if not isinstance(config, ConfigDict):
         raise C2PromptError(f"{file} must be a Python file whose get_config(method) returns a ConfigDict.")
     if scenario:
@@ -51,13 +44,13 @@ def get_config(
 
 
 def fields_in(config: ConfigDict) -> dict[str, Any]:
-    """By dotted name, with None for a setting of its rule that has not been set."""
+    """The config's values by dotted name. A setting of the aggregation rule that has not been set is None."""
     fields = {"aggregator.rule": None} | flatten(config.to_dict())
     return {f"aggregator.{name}": None for name in fields_of(fields["aggregator.rule"])} | fields
 
 
 def set_field(config: ConfigDict, field: str, value: Any) -> None:
-    """Sets a dotted field that the config, or its rule, already has. Another rule drops the settings of the last."""
+    """Sets an existing field, by dotted name. Changing `aggregator.rule` drops the previous rule's settings."""
     fields = fields_in(config)
     if field == "aggregator.rule":
         if not same_rule(value, fields[field]):
@@ -92,8 +85,25 @@ def _takes_scenario(build: Callable[..., Any]) -> bool:
 
 
 @contextmanager
+def running(file: Path, kind: str) -> Iterator[dict[str, Any]]:
+    """Runs a user's Python file, and yields its global names.
+
+    A failure in the file, or in the `with` block, becomes an error that gives the file's line.
+    """
+    try:
+        with _importing_from(file.absolute().parent):
+            yield runpy.run_path(str(file))
+    except C2PromptError:
+        raise
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+        where = f" on line {lines[-1]}" if lines else ""
+        raise C2PromptError(f"The {kind} file {file} failed{where}: {type(error).__name__}: {error}") from error
+
+
+@contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
-    """Lets a config file import a file beside it, which is read afresh each time, as the config file is."""
+    """Lets a user's file import modules from its folder. They are forgotten afterwards, so that edits take effect."""
     known = set(sys.modules)
     sys.path.append(str(folder))
     try:
@@ -106,7 +116,8 @@ def _importing_from(folder: Path) -> Iterator[None]:
                 del sys.modules[name]
 
 
-def _locate(name: str) -> Path:
+def locate_config(name: str) -> Path:
+    """The file of a config that is given by its path or by its shipped name."""
     if Path(name).expanduser().is_file():
         return Path(name).expanduser()
     if name.endswith(".py") or os.sep in name:

@@ -1,5 +1,6 @@
 """A sweep as people type it: lists in flags, and YAML files."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,13 @@ import yaml
 
 from c2prompt_jax.base.errors import C2PromptError, unknown
 from c2prompt_jax.config import flatten
+from c2prompt_jax.study.method_files import names_a_file, split_reference
 from c2prompt_jax.study.sweeps import Grid
 
 _KEYS = ("config", "methods", "seeds", "vary", "fields")
 _MOST_SEEDS = 10_000
+# A path may have spaces, so it reaches back to the last comma. Plain names are also separated by spaces.
+_METHOD = re.compile(r"[^\s,;][^,;]*?\.py(?:\s*:\s*[\w-]*|(?=\s*(?:[,;]|$)))|[^\s,;]+", re.IGNORECASE)
 
 
 def split_values(given: str | list[Any]) -> list[Any]:
@@ -21,10 +25,21 @@ def split_values(given: str | list[Any]) -> list[Any]:
     return [item.strip() for item in re.findall(r"(?:[(\[][^)\]]*[)\]]|[^,;])+", given) if item.strip()]
 
 
-def method_names(given: str | list[str]) -> list[str]:
-    return [
-        name.lower().replace("-", "_") for item in split_values(given) for name in re.findall(r"[^\s,]+", str(item))
-    ]
+def method_names(given: str | list[Any], folder: Path = Path()) -> list[str]:
+    """Names in their usual spelling, and each `FILE.py:METHOD` as typed. A file is looked for in `folder` first."""
+    names = []
+    for item in [given] if isinstance(given, str) else given:
+        # YAML reads `file.py: method`, with a space, as a mapping.
+        text = ",".join(f"{key}:{value}" for key, value in item.items()) if isinstance(item, dict) else str(item)
+        is_one_file = any(os.path.isfile(start / split_reference(text)[0]) for start in (folder, Path()))  # noqa: PTH113
+        for name in [text] if is_one_file else _METHOD.findall(text):
+            names.append(_found_in(folder, name) if names_a_file(name) else name.lower().replace("-", "_"))
+    return names
+
+
+def _found_in(folder: Path, reference: str) -> str:
+    path, method = split_reference(reference)
+    return f"{folder / path}:{method or ''}" if folder != Path() and (folder / path).is_file() else reference.strip()
 
 
 def seed_values(given: str | list[str]) -> list[int]:
@@ -51,7 +66,7 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def read_grids(file: Path) -> list[Grid]:
-    """The file holds one grid, or a list of them. A config file is looked for beside it, too."""
+    """The file holds one grid, or a list of them. Config and method files are looked for beside it first."""
     try:
         documents = [found for found in yaml.load_all(file.read_bytes(), _TextLoader) if found]
     except OSError as error:
@@ -73,7 +88,7 @@ def _grid(entry: Any, file: Path) -> Grid:
     beside = file.parent / entry["config"]
     return Grid(
         beside if beside.is_file() else entry["config"],
-        method_names(entry["methods"]) if entry.get("methods") else None,
+        method_names(entry["methods"], file.parent) if entry.get("methods") else None,
         seed_values(entry["seeds"]) if entry.get("seeds") else None,
         {name: split_values(values) for name, values in vary.items()},
         fields,

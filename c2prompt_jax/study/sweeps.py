@@ -1,5 +1,6 @@
 """Methods × seeds × values of any config fields, each in a work directory of its own."""
 
+import inspect
 import json
 import math
 import os
@@ -8,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -21,12 +23,14 @@ from c2prompt_jax.base.reuse import reusing
 from c2prompt_jax.base.storage import atomically
 from c2prompt_jax.config import digest_of, fields_in, flatten, get_config, resolve, set_field
 from c2prompt_jax.config.fingerprints import describe_choice, describe_method
-from c2prompt_jax.methods import find
+from c2prompt_jax.config.resolving import method_name
+from c2prompt_jax.methods import Method, find, register
 from c2prompt_jax.runner.experiment import IN_MEMORY, Data, settings_for
 from c2prompt_jax.runner.preparation import check_data_settings
 from c2prompt_jax.runner.results import Result
 from c2prompt_jax.runner.run import run
 from c2prompt_jax.store.workdir import InUseError, Workdir
+from c2prompt_jax.study.method_files import MethodLoader, names_a_file
 
 FORMAT = 1
 CELL_FILE = "cell.json"
@@ -37,7 +41,7 @@ Source: TypeAlias = str | os.PathLike[str] | ConfigDict | Callable[..., ConfigDi
 
 @dataclass(frozen=True)
 class Cell:
-    """One run of a sweep. It has a `result` or an `error`, or neither if it is another shard's."""
+    """One run of a sweep. It has a `result` or an `error`, or neither while it runs or if another shard runs it."""
 
     workdir: Path
     config: ConfigDict = field(repr=False)
@@ -66,6 +70,7 @@ def sweep(
     fields: Mapping[str, Any] | None = None,
     shard: tuple[int, int] = (0, 1),
     data: Data = None,
+    callback: Callable[..., Any] | None = None,
 ) -> list[Cell]:
     """Runs every combination, in a folder of `workdir` each. The same call resumes, and skips what is finished.
 
@@ -73,19 +78,27 @@ def sweep(
 
     Args:
         config: A config's name or file, or a function from a method to a config. Without `methods`, also a config.
-        methods: Names, or classes of your own.
+        methods: Names, classes of your own, or `"my_file.py:my_method"`, which runs that file and takes the method
+            with that `Settings.name` or class name.
         seeds: Values of the config's `seed`.
         vary: The values of each dotted field. A method or rule that lacks a field runs once without it.
         fields: Values for all runs.
         shard: `(i, n)` takes every n-th run from the i-th on, counting from 0, for one job of an array.
         data: As for `run`.
+        callback: As for `run`, `callback(round_number, figures)`. If it has a parameter named `cell`, it also gets
+            the `Cell` of the run that is reporting.
     """
-    return run_grids([Grid(config, methods, seeds, vary or {}, fields or {})], workdir, shard, data)
+    return run_grids([Grid(config, methods, seeds, vary or {}, fields or {})], workdir, shard, data, callback)
 
 
 def run_grids(
-    grids: list[Grid], workdir: str | os.PathLike[str], shard: tuple[int, int], data: Data = None
+    grids: list[Grid],
+    workdir: str | os.PathLike[str],
+    shard: tuple[int, int],
+    data: Data = None,
+    callback: Callable[..., Any] | None = None,
 ) -> list[Cell]:
+    callback_for = _callback_by_cell(callback)
     if not 0 <= shard[0] < shard[1]:
         raise C2PromptError(
             f"The shard is {shard[0]} of {shard[1]}, but shards count from 0 to one below their number."
@@ -98,7 +111,7 @@ def run_grids(
     with audience(resolve(cells[0].config).runtime.quiet), reusing():
         for position, index in enumerate(own, 1):
             say(f"\n[{position} of {len(own)}] {cells[index].workdir.name}")
-            cells[index] = _attempt(cells[index], data)
+            cells[index] = _attempt(cells[index], data, callback_for(cells[index]))
         failed = [cell for cell in cells if cell.error]
         say(f"\n{len(own) - len(failed)} of {len(own)} runs have finished, in {cells[0].workdir.parent}")
         for cell in failed:
@@ -109,9 +122,11 @@ def run_grids(
 def plan_cells(grids: list[Grid], workdir: str | os.PathLike[str], data: Data = None) -> list[Cell]:
     """Checks every config, so that a mistake shows before the first run."""
     root, cells = Workdir(workdir).path, dict[str, Cell]()
-    planned = [
-        (config, varied, settings_for(config, None, data)) for grid in grids for config, varied in _configs(grid)
-    ]
+    grids, user_methods = _with_loaded_methods(grids)
+    configs = [pair for grid in grids for pair in _configs(grid)]
+    for user_method in user_methods:  # A config file may since have registered another class under the same name.
+        register(user_method)
+    planned = [(config, varied, settings_for(config, None, data)) for config, varied in configs]
     paths = {
         Path(path).expanduser().resolve()
         for *_, each in planned
@@ -138,7 +153,31 @@ def plan_cells(grids: list[Grid], workdir: str | os.PathLike[str], data: Data = 
     return [Cell(existing.get(digest, cell.workdir), cell.config) for digest, cell in cells.items()]
 
 
+def _with_loaded_methods(grids: list[Grid]) -> tuple[list[Grid], list[type[Method]]]:
+    """The grids with a class in the place of each `FILE:METHOD`, and all the method classes that they then list."""
+    loader, by_name = MethodLoader(), dict[str, tuple[type[Method], Any]]()
+
+    def loaded(given: Any) -> Any:
+        method = loader.load(given) if names_a_file(given) else given
+        if isinstance(method, type):
+            name = method_name(method)
+            first, first_given = by_name.setdefault(name, (method, given))
+            if first is not method:
+                raise C2PromptError(
+                    f"The methods {first_given} and {given} are both named {name}, so their runs could not be told "
+                    "apart. Give one of them another Settings.name."
+                )
+        return method
+
+    grids = [
+        grid if grid.methods is None else replace(grid, methods=list(map(loaded, _listed(grid.methods, "methods"))))
+        for grid in grids
+    ]
+    return grids, [method for method, _ in by_name.values()]
+
+
 def _configs(grid: Grid) -> Iterable[tuple[ConfigDict, list[str]]]:
+    """Each run's config, with the names of the varied fields that apply to it."""
     vary = {name: _listed(values, name) for name, values in grid.vary.items()}
     if "method.name" in vary:
         raise C2PromptError("A method brings settings of its own, so list the methods as `methods`, not in `vary`.")
@@ -190,10 +229,29 @@ def _base(source: Source, method: Any, scenario: str | None) -> ConfigDict:
     return get_config(source, method, scenario)
 
 
-def _attempt(cell: Cell, data: Data) -> Cell:
+def _callback_by_cell(callback: Callable[..., Any] | None) -> Callable[[Cell], Callable[..., Any] | None]:
+    """Checks the user's callback, and returns a function from a cell to the callback for that cell's run."""
+    if callback is None:
+        return lambda cell: None
+    expected = "callback must be a function of (round_number, figures) or (round_number, figures, cell)"
+    if not callable(callback):
+        raise C2PromptError(f"{expected}, but is {callback!r}.")
+    try:
+        signature = inspect.signature(callback)
+    except ValueError:  # Some built-in functions do not tell.
+        return lambda cell: callback
+    takes_cell = "cell" in signature.parameters
+    try:
+        signature.bind(0, {}, **({"cell": None} if takes_cell else {}))
+    except TypeError:
+        raise C2PromptError(f"{expected}, but takes {signature}.") from None
+    return lambda cell: partial(callback, cell=cell) if takes_cell else callback
+
+
+def _attempt(cell: Cell, data: Data, callback: Callable[..., Any] | None) -> Cell:
     _write_cell(cell, data)  # Forgets any earlier failure.
     try:
-        return replace(cell, result=run(cell.config, cell.workdir, data=data))
+        return replace(cell, result=run(cell.config, cell.workdir, data=data, callback=callback))
     except Exception as error:
         reason = str(error) if isinstance(error, C2PromptError) else f"{type(error).__name__}: {first_line(error)}"
         say(f"Error: {reason}")
@@ -205,5 +263,5 @@ def _attempt(cell: Cell, data: Data) -> Cell:
 def _write_cell(cell: Cell, data: Data) -> None:
     """So that a report knows of a run that has not started, or has failed."""
     content = {"format": FORMAT, "config": settings_for(cell.config, None, data).to_dict(), "error": cell.error}
-    with plain_failures(), atomically(cell.workdir / CELL_FILE) as partial:
-        partial.write_text(json.dumps(content, indent=1) + "\n")
+    with plain_failures(), atomically(cell.workdir / CELL_FILE) as unfinished:
+        unfinished.write_text(json.dumps(content, indent=1) + "\n")
