@@ -1,4 +1,4 @@
-"""The `c2prompt` command, which `launch.py` is too. A command imports the engine only once its config is sound."""
+"""The `c2prompt` command, also run by `launch.py`. A command imports the slow engine only after checking its config."""
 
 import _thread
 import io
@@ -44,7 +44,7 @@ def _no_lost_interrupts() -> Iterator[None]:
     def hook(dropped: "sys.UnraisableHookArgs") -> None:
         if dropped.exc_type is KeyboardInterrupt:
             threading.Timer(0.05, _thread.interrupt_main).start()
-        elif str(dropped.exc_value) != "Event loop is closed":  # Orbax's stragglers, after a failure that is reported.
+        elif str(dropped.exc_value) != "Event loop is closed":  # Orbax's leftover tasks raise this after a failure.
             previous(dropped)
 
     sys.unraisablehook = hook

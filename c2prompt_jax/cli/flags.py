@@ -43,7 +43,7 @@ def add_model_flags(parser: Parser) -> None:
 
 
 def refuse_several_runs(arguments: list[str]) -> None:
-    """As when a pattern such as `c2prompt-seed0-*` matches more than one."""
+    """Refuses more than one work directory, as when a shell pattern such as `c2prompt-seed0-*` matches several."""
     runs = [name for name in arguments if any(Path(name, file).is_file() for file in ("experiment.json", "cell.json"))]
     if len(set(runs)) > 1:
         raise C2PromptError(f"Give one run, but these are {len(runs)}: {', '.join(runs[:5])}.")

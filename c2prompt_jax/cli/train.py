@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> None:
 
 
 def default_workdir(chosen: Chosen) -> Path:
-    """The same settings find the same folder again, and other settings get their own."""
+    """A folder named by a digest of the settings, so that the same command resumes and a changed one starts anew."""
     from c2prompt_jax.config import digest_of
 
     return Path("runs") / f"{chosen.name}-{chosen.settings.method.name}-{digest_of(chosen.settings)}"

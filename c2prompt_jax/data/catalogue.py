@@ -1,4 +1,4 @@
-"""All that is known about a dataset's images short of their pixels. Readers write it, and scenarios plan with it."""
+"""A dataset's labels, splits and other columns, without pixels. Readers build it, and scenarios plan from it."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -20,8 +20,8 @@ class Catalogue:
     class_names: tuple[str, ...]
     labels: np.ndarray
     splits: np.ndarray
-    order: np.ndarray | None = None  # The sequence in which to consider the images, if not as they stand.
-    listed: bool = False  # Whether a published list fixes that sequence, so that slices follow it unshuffled.
+    order: np.ndarray | None = None  # The rows in the order in which `rows` lists them. None means 0, 1, 2, ...
+    listed: bool = False  # Whether a published list fixes `order`. The overlapping scenario then does not shuffle.
     class_keys: tuple[str, ...] | None = None  # Published ids, such as WordNet's, where they differ from the names.
     groups: np.ndarray | None = None
     sites: np.ndarray | None = None

@@ -25,12 +25,12 @@ Images = Encoded | Sequence[Any] | np.ndarray  # In memory, each is a uint8 arra
 class Dataset:
     catalogue: Catalogue
     images: Images
-    own: bool = False  # A user's images: their pixels, not their names, decide their order and find duplicates.
-    layout: str | None = None  # What they were read from, in words.
+    own: bool = False  # True for a user's images, which are ordered and checked for duplicates by their pixels.
+    layout: str | None = None  # What the images were read from, for messages.
 
 
 def without_classes(dataset: Dataset, unwanted: Sequence[str]) -> Dataset:
-    """Each is a class's name or its published id."""
+    """The dataset without the `unwanted` classes, each given by its name or its published id."""
     catalogue, images = dataset.catalogue, dataset.images
     names, keys = catalogue.class_names, catalogue.class_keys or ()
     dropped = [

@@ -44,7 +44,7 @@ def is_heic(name: str) -> bool:
 
 @contextmanager
 def large_images_allowed() -> Iterator[None]:
-    """Lets `decode` apply our limit. Pillow's is lower, and global."""
+    """Raises Pillow's global limit on an image's size to `MAX_PIXELS`, for the length of the block."""
     previous, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
     try:
         with warnings.catch_warnings():
@@ -55,7 +55,7 @@ def large_images_allowed() -> Iterator[None]:
 
 
 def decode(content: bytes) -> Image.Image:
-    """Upright, with its values as the file has them.
+    """Decodes a file's image, turned upright and with its pixel values unchanged.
 
     Raises a ValueError or whatever Pillow raises, with the reason, if the file is no usable image.
     """
@@ -130,7 +130,7 @@ class Centre:
         return np.asarray(image.resize((self.size, self.size), resampling, (left, top, right, bottom)))
 
     def for_cache(self, image: Image.Image) -> np.ndarray:
-        """An image that is smaller than its view stays as it is. CIFAR-100 at 224 px would otherwise take 9 GB."""
+        """The pixels to cache. Small images are not enlarged, or CIFAR-100 at 224 px would take 9 GB."""
         return np.asarray(image) if image.width * image.height < self.size**2 else self(image)
 
     def from_cache(self, pixels: np.ndarray) -> np.ndarray:

@@ -57,7 +57,7 @@ def find(folder: Path, *names: str, depth: int = 2) -> Path | None:
 
 
 def reader_of(files: Files, name: str) -> Callable[[], bytes]:
-    """A file that is missing shows when it is read, together with all other unreadable ones."""
+    """The reader of a file. A missing file fails only when read, so that all unreadable files are listed at once."""
     return files.get(name, _missing)
 
 

@@ -15,7 +15,7 @@ Store = Union[ImageStore, "JoinedStore"]
 
 
 def join_catalogues(first: Catalogue, second: Catalogue) -> tuple[Catalogue, np.ndarray]:
-    """Classes match by name, and new ones come last. Also returns the joint label of each of the second's classes."""
+    """The joint catalogue, and the joint label of each class of `second`. Classes match by name; new ones go last."""
     keeps_case = any(len(set(map(canonical, each.class_names))) < len(each.class_names) for each in (first, second))
     key_of = tidy if keeps_case else canonical
     known = set(map(key_of, first.class_names))

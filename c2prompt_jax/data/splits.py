@@ -1,4 +1,4 @@
-"""Splits that come with the data, and those that we make: stratified, seeded, never through a group or equal images."""
+"""Recognises a dataset's splits, and draws missing ones. A drawn split never separates a group or equal images."""
 
 import re
 from collections import Counter, defaultdict
@@ -24,17 +24,20 @@ _WORD = re.compile(r"[^\W\d_]+")
 
 
 def split_named(name: str) -> Split | None:
-    """Of a folder or a file such as `train`, `seg_train`, `Test Set` or `val.txt`."""
+    """The split that a folder or file is named after, as in `train`, `seg_train`, `Test Set` or `val.txt`."""
     return next((SPLIT_NAMES[word] for word in _WORD.findall(canonical(name)) if word in SPLIT_NAMES), None)
 
 
 def without_split(name: str) -> str:
-    """What the names of one dataset's splits have in common."""
+    """A name without its word for a split, so that `seg_train` and `seg_test` become equal."""
     return _WORD.sub(lambda word: "" if word[0] in SPLIT_NAMES else word[0], canonical(name))
 
 
 def settle_splits(splits: Sequence[Split] | np.ndarray, source: object) -> np.ndarray:
-    """Validation images alone serve as test images, and training images alone are still to be split."""
+    """Completes the splits that the data came with.
+
+    Without test images, the validation images serve for testing. With neither, all images become `UNDECIDED`.
+    """
     stated = np.array(splits)
     given = set(stated.tolist())
     if given <= {Split.TRAIN, Split.UNDECIDED}:
@@ -88,7 +91,7 @@ def _straddling(keys: np.ndarray, splits: np.ndarray) -> list[tuple[int, int]]:
 
 
 def _inseparable(digests: np.ndarray, groups: np.ndarray | None) -> list[list[int]]:
-    """The positions that a chain of equal images or groups ties together."""
+    """Sets of positions that must stay in one split, since equal images or shared groups connect them."""
     positions = np.arange(len(digests))
     links = []
     for keys in [digests] if groups is None else [digests, groups]:
@@ -103,7 +106,11 @@ def _inseparable(digests: np.ndarray, groups: np.ndarray | None) -> list[list[in
 
 
 def _choose(units: list[Counter], share: float) -> set[int]:
-    """Takes units in turn while that brings strata nearer their share, then the smallest for strata still without."""
+    """The units to set aside, so that each stratum gives about `share` of its images.
+
+    A unit counts inseparable images by stratum. Units are taken in turn if they bring the strata nearer their shares. A
+    stratum that still has nothing then gets its smallest unit. No stratum is emptied.
+    """
     sizes: Counter = Counter()
     for unit in units:
         sizes.update(unit)

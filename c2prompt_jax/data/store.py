@@ -21,14 +21,14 @@ FOLDER = "images-v2"
 _DETAILS = (("digest", "V32"), ("height", "<u4"), ("width", "<u4"), ("stored_width", "<u4"))
 _WORKERS = min(16, os.cpu_count() or 1)
 _PAGE = 64 * _WORKERS  # Images in flight, which bounds memory.
-_TIMED = 3
-_QUICK_SECONDS = 5e-4  # An image that takes less is mostly Python's work, over which threads only contend.
-_MISSING_NAMED = 20
+_TIMED_IMAGES = 3
+_QUICK_SECONDS = 5e-4  # Faster images are decoded in one thread, since threads would only contend for the GIL.
+_MOST_MISSING_NAMED = 20
 
 
 class _Decoded(NamedTuple):
     key: bytes  # The checksum of the file.
-    digest: bytes  # That of its pixels.
+    digest: bytes  # The checksum of the decoded pixels.
     height: int
     width: int
     pixels: dict[Form, np.ndarray]  # In the forms that the cache lacked.
@@ -107,7 +107,7 @@ class ImageStore:
         keys, packs = self._keys[rows].tolist(), self._packs[form]
         found = packs.read(keys)
         if any(key not in found for key in keys):
-            # All that the damaged packs held, so that they are replaced by whole ones.
+            # Decodes every image of the damaged cache files again, so that complete files replace them.
             lost = self._ready[form] & np.array([key not in packs for key in self._keys.tolist()])
             self._decode_all(images, {form: lost})
             found = packs.read(keys)
@@ -116,7 +116,7 @@ class ImageStore:
         return [np.frombuffer(found[key], np.uint8).reshape(-1, packs.details(key)[-1], 3) for key in keys]
 
     def _decode_all(self, images: Encoded, needs: dict[Form, np.ndarray]) -> None:
-        """`needs` has a mask over all rows for each form."""
+        """Decodes images into the cache. `needs` has, for each form, a boolean mask of the rows to decode."""
 
         def attempt(row: int) -> _Decoded | Exception:
             try:
@@ -173,12 +173,12 @@ class ImageStore:
 def _attempt_all(
     attempt: Callable[[int], _Decoded | Exception], rows: list[int], pool: ThreadPoolExecutor
 ) -> dict[int, _Decoded | Exception]:
-    """The first few rows are timed alone, which tells whether threads will help with the rest."""
+    """Calls `attempt` on each row. The first few calls are timed, to decide whether threads will help."""
     started = time.monotonic()
-    outcomes = {row: attempt(row) for row in rows[:_TIMED]}
-    workers = 1 if time.monotonic() - started < _TIMED * _QUICK_SECONDS else _WORKERS
+    outcomes = {row: attempt(row) for row in rows[:_TIMED_IMAGES]}
+    workers = 1 if time.monotonic() - started < _TIMED_IMAGES * _QUICK_SECONDS else _WORKERS
     # Workers take turns, so that together they read an archive or a Parquet file in order.
-    parts = [rows[_TIMED + first :: workers] for first in range(workers)]
+    parts = [rows[_TIMED_IMAGES + first :: workers] for first in range(workers)]
     for done in pool.map(lambda part: {row: attempt(row) for row in part}, parts):
         outcomes |= done
     return outcomes
@@ -187,7 +187,9 @@ def _attempt_all(
 def _describe(failures: dict[str, Exception]) -> str:
     missing = [name for name, error in failures.items() if isinstance(error, FileNotFoundError)]
     lines = [f"{name}: {error}" for name, error in failures.items() if not isinstance(error, FileNotFoundError)]
-    lines += [f"{name}: no such file" for name in missing[:_MISSING_NAMED]]
-    if len(missing) > _MISSING_NAMED:
-        lines.append(f"and {len(missing) - _MISSING_NAMED} more that are missing; the copy may be only half unpacked")
+    lines += [f"{name}: no such file" for name in missing[:_MOST_MISSING_NAMED]]
+    if len(missing) > _MOST_MISSING_NAMED:
+        lines.append(
+            f"and {len(missing) - _MOST_MISSING_NAMED} more that are missing; the copy may be only half unpacked"
+        )
     return "\n  ".join([f"Replace or remove these images ({len(failures)}), which cannot be read:", *lines])

@@ -1,4 +1,4 @@
-"""Downloads one file over HTTP. After a failure it goes on from the bytes that it has, in this run or the next."""
+"""Downloads one file over HTTP. A failed download resumes from the bytes received, in this run or the next."""
 
 import hashlib
 import os
@@ -13,12 +13,12 @@ from c2prompt_jax.base.errors import C2PromptError, first_line
 from c2prompt_jax.base.messages import progress, say
 from c2prompt_jax.base.storage import complete, locked, partial_file, stale_partial_files
 
-_ATTEMPTS = 5  # In a row that bring nothing new.
-_WORTH_REPEATING = (408, 425, 429)  # Of the statuses below 500.
+_ATTEMPTS = 5  # Gives up after this many attempts in a row that bring no new bytes.
+_RETRIED_STATUSES = (408, 425, 429)  # The HTTP statuses below 500 that are retried.
 
 
 def download(url: str, sha256: str, path: Path, timeout: float) -> None:
-    """`path` appears only once it is whole and has the checksum."""
+    """Downloads `url` to `path`, which appears only once the file is complete and has the checksum."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with locked(path.with_name(f".{path.name}.lock"), wait=True) as has_lock:
         if path.exists():
@@ -70,7 +70,7 @@ def _receive_all(url: str, partial: Path, name: str, timeout: float) -> None:
                 return _receive_rest(url, partial, timeout, report)
             except requests.RequestException as error:
                 status = getattr(error.response, "status_code", 500)
-                is_final = isinstance(error, ValueError) or (status < 500 and status not in _WORTH_REPEATING)
+                is_final = isinstance(error, ValueError) or (status < 500 and status not in _RETRIED_STATUSES)
                 size = partial.stat().st_size
                 failures, most = 0 if size > most else failures + 1, max(most, size)
                 if is_final or failures >= _ATTEMPTS:

@@ -1,6 +1,6 @@
 """The classes stay the same, and each task is a domain. Groups of clients hold different domains at any one time.
 
-In each phase after the first, a new domain arrives at the group that has had its own for longest.
+In each phase after the first, a new domain arrives at the group that has had its current domain for longest.
 """
 
 from dataclasses import dataclass

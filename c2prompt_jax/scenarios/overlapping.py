@@ -18,7 +18,7 @@ from c2prompt_jax.scenarios import sites
 from c2prompt_jax.scenarios.plan import Plan, Task, check_size, join, last_phases
 
 TASK_KNOWN = True
-_COVERAGE = 0.9  # The share of the classes that tasks of an automatic size take in.
+_COVERAGE = 0.9  # With classes_per_task=None, tasks grow until this share of the classes is in some task.
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def plan(settings: Settings, catalogue: Catalogue, seed: int) -> Plan:
 def _draw(settings: Settings, class_count: int, seed: int) -> list[Start]:
     if settings.classes_per_task is None:
         return _draw_covering(settings, class_count, seed)
-    # As in Powder, every (client, phase) has a candidate, and one that is never trained can still be a parent.
+    # As in Powder, every (client, phase) has a candidate task. Later tasks may take classes from an untrained one.
     random, candidates = random_for(seed, "task classes"), list[np.ndarray]()
     for _ in range(settings.clients * settings.phases):
         candidates.append(
@@ -137,7 +137,7 @@ def _draw_classes(
 
 
 def _draw_covering(settings: Settings, class_count: int, seed: int) -> list[Start]:
-    """Tasks of half the classes, or 20, grown until most classes are in some task."""
+    """Draws tasks of half the classes, at most 20, and enlarges them until most classes are in some task."""
     size = max(2, settings.min_overlap, min(20, math.ceil(class_count / 2)))
     while True:
         starts = _draw(replace(settings, classes_per_task=size), class_count, seed)
@@ -147,7 +147,7 @@ def _draw_covering(settings: Settings, class_count: int, seed: int) -> list[Star
 
 
 def _replay(settings: Settings, catalogue: Catalogue) -> list[Start]:
-    """A draw of the released scripts, cut down if the settings are smaller than theirs."""
+    """The ImageNet-R tasks that a released script drew, cut to the settings' clients, phases and task size."""
     tasks = json.loads(resources.files(__package__).joinpath("imagenet_r_tasks.json").read_text())[settings.draw][
         "tasks"
     ]

@@ -1,4 +1,4 @@
-"""The plan of a run. Images are rows of the dataset's catalogue."""
+"""The plan of a run: its tasks, and each client's images of each. An image is a row of the dataset's catalogue."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,15 +19,15 @@ def no_rows() -> np.ndarray:
 
 @dataclass(frozen=True)
 class Task:
-    classes: tuple[int, ...]  # Real classes, in the order of the task's head.
+    classes: tuple[int, ...]  # The dataset's labels, in the order of the head's rows.
     first_phase: int
     last_phase: int
     train: Mapping[int, np.ndarray]  # By client.
     test: np.ndarray
     validation: np.ndarray = field(default_factory=no_rows)
     name: str | None = None
-    carried: int = 0  # How many images, at the end of each client's, it already had in the phase before.
-    spans: Mapping[int, tuple[int, int]] | None = None  # Each client's first and last phase, if they may differ.
+    carried: int = 0  # The last `carried` of a client's images are ones that it also had in the previous phase.
+    spans: Mapping[int, tuple[int, int]] | None = None  # Each client's first and last phase, if not the task's.
     flipped: frozenset[int] = frozenset()  # Clients that have the task's classes in reverse order.
 
     @property
@@ -35,14 +35,14 @@ class Task:
         return join(list(self.train.values()))
 
     def head_rows(self, labels: np.ndarray, client: int) -> np.ndarray:
-        """The position of each real class among the task's, as a client has it."""
+        """The row of the task's head for each dataset label. A flipped client has the rows in reverse."""
         order = np.argsort(self.classes)
         rows = order[np.searchsorted(self.classes, labels, sorter=order)]
         return len(self.classes) - 1 - rows if client in self.flipped else rows
 
 
 class Holding(NamedTuple):
-    """One client's part of one task."""
+    """The training images that one client has of one task, and the phases in which it has them."""
 
     task: int
     client: int
@@ -107,7 +107,7 @@ class Plan:
         )
 
     def holdings_in(self, phase: int) -> dict[int, int]:
-        """The index of each working client's holding."""
+        """For each client that trains in `phase`, the index of its entry in `holdings`."""
         first, last = self._holding_spans
         return {
             self.holdings[index].client: index for index in np.flatnonzero((first <= phase) & (phase <= last)).tolist()
@@ -123,7 +123,7 @@ def join(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def capped(catalogue: Catalogue, rows: np.ndarray, most: int | None) -> np.ndarray:
-    """The first `most` of each class, class by class."""
+    """At most the first `most` rows of each class, grouped by class. None keeps all rows."""
     return join([of_class[:most] for of_class in catalogue.by_class(rows)])
 
 
@@ -134,7 +134,10 @@ def by_client(rows: np.ndarray, owners: np.ndarray) -> dict[int, np.ndarray]:
 
 
 def last_phases(starts: Sequence[tuple[int, int]], phases: int) -> list[int]:
-    """Given each task's (first phase, client) in order, the phase before that client starts another."""
+    """Each task's last phase: the one before its client starts the next task, or else the run's last.
+
+    `starts` has each task's (first phase, client), in order of starting.
+    """
     next_start: dict[int, int] = {}
     ends = []
     for phase, client in reversed(starts):

@@ -24,7 +24,7 @@ STYLE: Any = {
 
 
 class Plot(NamedTuple):
-    name: str  # Of its files.
+    name: str  # The stem of the figure's PNG and PDF files.
     caption: str
     figure: Figure
 
@@ -41,7 +41,7 @@ def line_style(index: int) -> dict[str, Any]:
 
 
 def add_legend(figure: Figure, axes: Axes) -> None:
-    """Below the axes, with the figure grown to hold it."""
+    """Adds a legend below the axes, and makes the figure taller to hold it."""
     handles, labels = axes.get_legend_handles_labels()
     columns = 2 if max(map(len, labels)) <= 20 else 1
     labels = [wrapped(label, 46) for label in labels]

@@ -15,7 +15,7 @@ from c2prompt_jax.study.labels import labels_of, value_text
 from c2prompt_jax.study.runs import Run
 
 _POINTS_PER_ROUND = 24
-_FOLLOW_FROM_OTHERS = ("images", "phases in all", "aggregator's source")
+_DERIVED_FIELDS = ("images", "phases in all", "aggregator's source")
 
 
 def comparison_plots(benchmark: Benchmark) -> Iterator[Plot]:
@@ -34,7 +34,7 @@ def _spread(values: np.ndarray) -> Any:
 
 
 def _phases(benchmark: Benchmark) -> Plot:
-    figure, axes = one_panel("Phase", f"Accuracy, {benchmark.told} (%)")
+    figure, axes = one_panel("Phase", f"Accuracy, {benchmark.task_wording} (%)")
     for index, row in enumerate(benchmark.shown):
         curves, style = _by_phase(row), line_style(index)
         mean, spread, phases = curves.mean(0), _spread(curves), np.arange(curves.shape[1])
@@ -51,7 +51,7 @@ def _phases(benchmark: Benchmark) -> Plot:
 
 def _bars(benchmark: Benchmark) -> Plot:
     rows = benchmark.shown
-    figure, axes = one_panel(f"{benchmark.average_name}, {benchmark.told} (%)", "", 0.9 + 0.45 * len(rows))
+    figure, axes = one_panel(f"{benchmark.average_name}, {benchmark.task_wording} (%)", "", 0.9 + 0.45 * len(rows))
     for index, row in enumerate(rows):
         values = np.array(list(row.values("avg").values()))
         error = _spread(values) if len(values) > 1 else None
@@ -98,7 +98,7 @@ def _loss_curves(run: Run) -> dict[int, list[np.ndarray]]:
 
 
 def _traffic(benchmark: Benchmark) -> Plot | None:
-    figure, axes = one_panel("Megabytes sent so far, both ways", f"Accuracy, {benchmark.told} (%)")
+    figure, axes = one_panel("Megabytes sent so far, both ways", f"Accuracy, {benchmark.task_wording} (%)")
     for index, row in enumerate(benchmark.shown):
         by_round = [
             [entry["bytes_up"] + entry["bytes_down"] for entry in run.results["rounds"]] for run in row.runs.values()
@@ -117,12 +117,12 @@ def _traffic(benchmark: Benchmark) -> Plot | None:
 
 
 def swept_plots(benchmarks: list[Benchmark]) -> Iterator[Plot]:
-    """One for each field in which some rows differ, and in nothing else."""
+    """A figure of accuracy against a field, for each field that is the only difference between some rows."""
     rows = [(benchmark.fields | row.fields, row) for benchmark in benchmarks for row in benchmark.rows]
     for name in dict.fromkeys(name for fields, _ in rows for name in fields if "." in name):
         if name in VARIANTS or name.endswith(".name") or name == "evaluation.test":
             continue
-        free = _FOLLOW_FROM_OTHERS[0 if name.startswith("data.") else 1 :]
+        free = _DERIVED_FIELDS[0 if name.startswith("data.") else 1 :]
         series: defaultdict[str, list[tuple[Any, Row]]] = defaultdict(list)
         for fields, row in rows:
             if name in fields:

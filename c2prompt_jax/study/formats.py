@@ -1,4 +1,4 @@
-"""Tables for a terminal, Markdown, a spreadsheet and LaTeX. Names are users' text, and stay text in each."""
+"""Writes tables as text, Markdown, CSV and LaTeX. Users' names are escaped, so that none is read as markup."""
 
 import csv
 import io
@@ -60,7 +60,7 @@ def as_markdown(sections: list[Section]) -> str:
 
 
 def table_as_csv(title: str, table: Table) -> str:
-    """A standard deviation has a column of its own."""
+    """One table as CSV, with each standard deviation in a column beside its mean."""
     records = []
     for row in table.rows:
         record: dict[str, object] = {"Benchmark": spreadsheet_text(title)} if title else {}

@@ -22,7 +22,7 @@ class Row:
     runs: dict[int, Run] = field(default_factory=dict)  # Finished, by seed.
     unfinished: int = 0
     label: str = ""
-    code: list[str] | None = None  # The fingerprints that tell it from a row with the same settings.
+    code: list[str] | None = None  # Source fingerprints, set if another row has the same settings but other code.
     chosen: bool = True  # False if validation data prefers another setting.
 
     @property
@@ -47,7 +47,7 @@ class Benchmark:
 
     @property
     def shown(self) -> list[Row]:
-        """The rows that are reported. Test figures are only of the chosen settings."""
+        """The rows that are reported. A table of test accuracy omits the settings that validation did not choose."""
         return [row for row in self.rows if row.runs and (row.chosen or self.split == "validation")]
 
     @property
@@ -59,7 +59,7 @@ class Benchmark:
         return self.shown[0].first
 
     @property
-    def told(self) -> str:
+    def task_wording(self) -> str:
         return "task given" if self.sample.results.get("task_known", True) else "no task"
 
     @property
@@ -130,18 +130,21 @@ def _label(rows: list[Row]) -> None:
         row.label = label
     repeated = Counter(row.label for row in rows)
     for row in rows:
-        if repeated[row.label] > 1:  # The same name for other code.
+        if repeated[row.label] > 1:  # The same settings, but different source code.
             row.code = [value for name, value in row.fields.items() if name.endswith("'s source")]
             row.label += f" [{row.first.name}]"
 
 
 def _choose(rows: list[Row]) -> Iterator[str]:
-    """Among the settings of a contender, by mean validation accuracy over the seeds that all of them have."""
-    contenders: defaultdict[str, list[Row]] = defaultdict(list)
+    """Marks the best hyperparameters of each method and variant as `chosen`, and yields a note where it cannot.
+
+    The best have the highest mean validation accuracy, over the seeds that all the candidates have finished.
+    """
+    rows_by_variant: defaultdict[str, list[Row]] = defaultdict(list)
     for row in rows:
         identity = ("method.name", *VARIANTS)
-        contenders[key_of({name: row.fields.get(name) for name in identity} | {"code": row.code})].append(row)
-    for candidates in contenders.values():
+        rows_by_variant[key_of({name: row.fields.get(name) for name in identity} | {"code": row.code})].append(row)
+    for candidates in rows_by_variant.values():
         scores = [row.values("avg", section="validation") for row in candidates]
         if seeds := set.intersection(*map(set, scores)):
             best = np.argmax([np.mean([score[seed] for seed in seeds]) for score in scores])

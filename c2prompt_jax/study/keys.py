@@ -1,4 +1,4 @@
-"""What tells one run's experiment from another's, in a report."""
+"""Which config fields and fingerprints decide a run's table (its benchmark) and its row in a report."""
 
 import hashlib
 import json
@@ -8,8 +8,8 @@ from typing import Any
 
 from c2prompt_jax.study.runs import Run
 
-_OF_THE_BENCHMARK = ("data.", "backbone.", "scenario.", "federation.", "evaluation.test")
-_OF_NO_CONSEQUENCE = (
+_BENCHMARK_FIELDS = ("data.", "backbone.", "scenario.", "federation.", "evaluation.test")
+_IGNORED_FIELDS = (
     "seed",
     "data.path",
     "data.image_folder",
@@ -18,7 +18,8 @@ _OF_NO_CONSEQUENCE = (
     "evaluation.task_free",
     "evaluation.references",
 )
-# These make another contender, where any other field makes another setting of the same one.
+# Each value of these fields is a variant of the method, and is always reported. Any other field is a hyperparameter,
+# of which validation data may choose one value.
 VARIANTS = {
     "aggregator.rule": None,
     "federation.mode": "federated",
@@ -27,16 +28,16 @@ VARIANTS = {
     "forked at round": None,
     "earlier rule": None,
 }
-_OWN_VARIANTS = {"c2prompt_plus": {"method.lcdc": False, "method.cpa": False}}
+_VARIANT_DEFAULTS_BY_METHOD = {"c2prompt_plus": {"method.lcdc": False, "method.cpa": False}}
 
 
 def usual_variants(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that a row's label leaves unsaid."""
-    return VARIANTS | _OWN_VARIANTS.get(fields["method.name"], {})
+    """The default of each variant field for this method. A row's label names only the values that differ."""
+    return VARIANTS | _VARIANT_DEFAULTS_BY_METHOD.get(fields["method.name"], {})
 
 
 def sources_of(run: Run) -> tuple[str, str]:
-    """The names of its data and backbone, for where their fingerprints are not known or say nothing to a reader."""
+    """The names of a run's data and backbone, which match an unfinished run, without fingerprints, to its row."""
     return Path(run.fields["data.path"] or "").name, Path(run.fields["backbone.name"]).name
 
 
@@ -45,32 +46,38 @@ def key_of(fields: Mapping[str, Any]) -> str:
 
 
 def split_fields(run: Run) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What decides a run's benchmark, and what its row. Contents stand for paths."""
-    fields = {name: value for name, value in run.fields.items() if not name.startswith(_OF_NO_CONSEQUENCE)}
-    of_benchmark = _of_the_benchmark(fields)
+    """The fields that decide a run's benchmark, and the fields that decide its row. Fingerprints replace paths."""
+    fields = {name: value for name, value in run.fields.items() if not name.startswith(_IGNORED_FIELDS)}
+    of_benchmark = _benchmark_fields(fields)
     of_row = {name: fields[name] for name in fields if name not in of_benchmark}
     of_row["forked at round"] = run.fields["origin.round"]
-    if made := run.results.get("provenance"):
-        dataset = made.get("dataset") or {"fingerprint": _digest([run.results["class_names"], run.fields["data.path"]])}
-        of_benchmark |= {"images": dataset["fingerprint"], "weights": made["weights_fingerprint"]}
+    if provenance := run.results.get("provenance"):
+        dataset = provenance.get("dataset") or {
+            "fingerprint": _digest([run.results["class_names"], run.fields["data.path"]])
+        }
+        of_benchmark |= {"images": dataset["fingerprint"], "weights": provenance["weights_fingerprint"]}
         of_benchmark["phases in all"] = len(run.results["accuracy"])
-        of_row |= {f"{name}'s source": made[name]["fingerprint"] for name in ("aggregator", "method") if made.get(name)}
-        if origins := list(_origins(made)):
+        of_row |= {
+            f"{name}'s source": provenance[name]["fingerprint"]
+            for name in ("aggregator", "method")
+            if provenance.get(name)
+        }
+        if origins := list(_origins(provenance)):
             earlier = [
                 {name: value for name, value in origin["fields"].items() if name != "seed"} for origin in origins
             ]
-            protocols = sorted({key_of(_of_the_benchmark(fields)) for fields in earlier})
+            protocols = sorted({key_of(_benchmark_fields(fields)) for fields in earlier})
             if run.fields["origin.round"] is None or len(protocols) > 1:  # A plain fork keeps its origin's benchmark.
                 of_benchmark["earlier runs"] = _digest(protocols)
             of_row["earlier rule"] = origins[0]["aggregator"] and origins[0]["aggregator"]["name"]
             of_row["origin's source"] = _digest([earlier, [origin["aggregator"] for origin in origins]])
-        if made["aggregator"]:
-            of_row["aggregator.rule"] = made["aggregator"]["name"]
+        if provenance["aggregator"]:
+            of_row["aggregator.rule"] = provenance["aggregator"]["name"]
     return of_benchmark, of_row
 
 
-def _of_the_benchmark(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: fields[name] for name in fields if name.startswith(_OF_THE_BENCHMARK) and name not in VARIANTS}
+def _benchmark_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: fields[name] for name in fields if name.startswith(_BENCHMARK_FIELDS) and name not in VARIANTS}
 
 
 def _origins(later: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

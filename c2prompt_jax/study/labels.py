@@ -11,16 +11,18 @@ _CLASSES_SHOWN = 6
 
 
 def labels_of(all_fields: list[dict[str, Any]]) -> list[str]:
-    """The method, and whatever sets some fields apart from the others of that method and rule."""
+    """A label for each row: the method, its variant, and the fields that vary among rows of that method and rule."""
 
     def label(fields: dict[str, Any]) -> str:
-        kin = [
+        same_method = [
             other
             for other in all_fields
             if all(other[name] == fields[name] for name in ("method.name", "aggregator.rule"))
         ]
         variants = [name for name, usual in usual_variants(fields).items() if fields.get(name, usual) != usual]
-        settings = [name for name in differing_fields(kin) if name not in VARIANTS and not name.endswith("'s source")]
+        settings = [
+            name for name in differing_fields(same_method) if name not in VARIANTS and not name.endswith("'s source")
+        ]
         return str(fields["method.name"]) + described(fields, variants + settings, " ", short=True)
 
     return list(map(label, all_fields))

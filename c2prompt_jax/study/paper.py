@@ -1,12 +1,12 @@
-"""The figures of the C²Prompt paper for the methods that we have, and the runs that they may stand beside."""
+"""The C²Prompt paper's results for the methods here, and the test of whether a run is comparable with them."""
 
 from c2prompt_jax.config import experiment_fields, get_config, resolve
 from c2prompt_jax.study.groups import Benchmark
 
 _METRICS = ("avg", "aia", "fm", "ft", "bt", "ct")
 _IMAGES = {"cifar100": 60_000, "imagenet_r": 30_000, "domainnet": 586_575}
-# Any draw of tasks follows the protocol, and β picks a column.
-_FREE = ("data.name", "data.split_seed", "data.test_share", "scenario.draw", "scenario.beta")
+# Fields that may differ from the paper's config: any draw of tasks follows its protocol, and β picks a table's column.
+_MAY_DIFFER = ("data.name", "data.split_seed", "data.test_share", "scenario.draw", "scenario.beta")
 
 # Tables 1 and 5.
 _OVERLAPPING = {
@@ -55,9 +55,13 @@ _CLASS_INCREMENTAL = {
 
 def paper_rows(benchmark: Benchmark) -> dict[str, dict[str, float]]:
     """Metrics by method, or nothing unless the data, backbone, scenario and training budget are the paper's."""
-    fields, made = benchmark.sample.fields, benchmark.sample.results["provenance"]
+    fields, provenance = benchmark.sample.fields, benchmark.sample.results["provenance"]
     dataset, beta = fields["data.name"].removeprefix("tfds:"), fields.get("scenario.beta")
-    if dataset not in _IMAGES or made.get("dataset", {}).get("images") != _IMAGES[dataset] or made.get("origin"):
+    if (
+        dataset not in _IMAGES
+        or provenance.get("dataset", {}).get("images") != _IMAGES[dataset]
+        or provenance.get("origin")
+    ):
         return {}
     if fields["scenario.name"] == "overlapping":
         config, figures = (
@@ -70,7 +74,7 @@ def paper_rows(benchmark: Benchmark) -> dict[str, dict[str, float]]:
     else:
         return {}
     published = experiment_fields(resolve(get_config(config)).to_dict())
-    protocol = [name for name in ("backbone.name", *benchmark.fields) if name in published and name not in _FREE]
+    protocol = [name for name in ("backbone.name", *benchmark.fields) if name in published and name not in _MAY_DIFFER]
     trained = [row for row in benchmark.shown if row.trains]
     same_budget = all(row.fields["train.epochs"] == published["train.epochs"] for row in trained)
     return figures if same_budget and all(fields[name] == published[name] for name in protocol) else {}

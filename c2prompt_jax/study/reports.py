@@ -27,10 +27,10 @@ from c2prompt_jax.study.runs import find_runs
 from c2prompt_jax.study.tables import require_row, tables_of, unfinished_table
 
 TABLES = ("accuracy", "differences", "cost", "validation", "unfinished")
-_MOST_IMAGES, _MOST_PORTRAITS = 12, 12
+_MOST_IMAGES, _MOST_ROWS_WITH_MATRICES = 12, 12
 _MARKER = ".c2prompt-report"
-_WRITTEN = rf"report\.html|tables\.(md|tex)|({'|'.join(TABLES)})(-benchmark\d+)?\.csv"
-_DRAWN = (
+_TABLE_FILES = rf"report\.html|tables\.(md|tex)|({'|'.join(TABLES)})(-benchmark\d+)?\.csv"
+_FIGURE_FILES = (
     r"(phases|ablation|losses|traffic|holdings|attention|swept-\w+\.\w+|(matrix|W|R|other\d+)-\d+)"
     r"(-benchmark\d+)?\.(png|pdf)"
 )
@@ -117,7 +117,7 @@ def report(
 def _plots(benchmark: Benchmark) -> Iterator[Plot]:
     yield from comparisons.comparison_plots(benchmark)
     yield run_figures.holdings_plot(benchmark.sample)
-    for number, row in enumerate(benchmark.shown[:_MOST_PORTRAITS], 1):
+    for number, row in enumerate(benchmark.shown[:_MOST_ROWS_WITH_MATRICES], 1):
         yield from run_figures.run_plots(row.first, row.label, number)
 
 
@@ -148,9 +148,9 @@ def _attention(
 
 
 def _clear(folder: Path) -> None:
-    """Removes an earlier report's files, so that none is stale. In any other folder, such files are the user's."""
-    ours = [file for file in folder.glob("*") if re.fullmatch(_WRITTEN, file.name)]
-    ours += [file for file in folder.glob("figures/*") if re.fullmatch(_DRAWN, file.name)]
+    """Removes an earlier report's files. Refuses if such files are in a folder that no report has marked."""
+    ours = [file for file in folder.glob("*") if re.fullmatch(_TABLE_FILES, file.name)]
+    ours += [file for file in folder.glob("figures/*") if re.fullmatch(_FIGURE_FILES, file.name)]
     if ours and not (folder / _MARKER).exists():
         raise C2PromptError(
             f"{folder} is not a report's folder, and {ours[0].name} there would be lost. Give another output."

@@ -22,15 +22,15 @@ from c2prompt_jax.study import sweeps
 
 _FORMATS = {"results.json": results.FORMAT, "experiment.json": identity.FORMAT, sweeps.CELL_FILE: sweeps.FORMAT}
 _REQUIRED = {"results.json": required_keys.RESULTS, "experiment.json": required_keys.MANIFEST}
-_DAMAGE = (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError)
+_DAMAGED_FILE_ERRORS = (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError)
 
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    name: str  # Its folder, from the one that holds all runs.
-    fields: dict[str, Any]  # Its config by dotted name, without `runtime`. Empty if that cannot be read.
-    results: dict[str, Any]  # Empty unless it has finished. If it saw no test image, validation scores stand in.
+    name: str  # The run's folder, relative to the folder that holds all the runs.
+    fields: dict[str, Any]  # The config by dotted name, without `runtime`. Empty if the config cannot be read.
+    results: dict[str, Any]  # Empty until the run finishes. With evaluation.test=false, the validation scores.
     status: str
 
     @property
@@ -48,7 +48,7 @@ class Run:
                 entry = json.loads(line)
                 if entry["purpose"] == TRAINING:
                     yield entry
-            except _DAMAGE:
+            except _DAMAGED_FILE_ERRORS:
                 continue
 
 
@@ -87,11 +87,11 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Any], str]:
             if missing := required_keys.first_missing(document, _REQUIRED.get(name)):
                 raise C2PromptError(f"{name} is damaged: it lacks {missing}")
             document = _with_readable_text(document)
-            fields = fields or _completed(document["config"])
+            fields = fields or _fields_with_defaults(document["config"])
             stored[name] = document
         except C2PromptError as error:
             problem = problem or str(error)
-        except _DAMAGE:
+        except _DAMAGED_FILE_ERRORS:
             problem = problem or f"{name} is damaged"
     if found := stored.get("results.json"):
         return fields, found if fields["evaluation.test"] else found | found["validation"], "finished"
@@ -113,8 +113,8 @@ def _with_readable_text(value: Any) -> Any:
     return readable(value) if isinstance(value, str) else value
 
 
-def _completed(config: dict[str, Any]) -> dict[str, Any]:
-    """With the fields that a later release added. A user's method need not be at hand."""
+def _fields_with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """A stored config's fields, with defaults for those added since. A user's method need not be imported."""
     ours = config["method"]["name"] in METHODS
     complete = resolve_stored(config if ours else config | {"method": {"name": "linear"}}).to_dict()
     return experiment_fields(

@@ -107,13 +107,13 @@ def run_grids(
     for cell in cells:
         if not (cell.workdir / CELL_FILE).exists():
             _write_cell(cell, data)
-    own = range(shard[0], len(cells), shard[1])
+    in_shard = range(shard[0], len(cells), shard[1])
     with audience(resolve(cells[0].config).runtime.quiet), reusing():
-        for position, index in enumerate(own, 1):
-            say(f"\n[{position} of {len(own)}] {cells[index].workdir.name}")
-            cells[index] = _attempt(cells[index], data, callback_for(cells[index]))
+        for position, index in enumerate(in_shard, 1):
+            say(f"\n[{position} of {len(in_shard)}] {cells[index].workdir.name}")
+            cells[index] = _run_cell(cells[index], data, callback_for(cells[index]))
         failed = [cell for cell in cells if cell.error]
-        say(f"\n{len(own) - len(failed)} of {len(own)} runs have finished, in {cells[0].workdir.parent}")
+        say(f"\n{len(in_shard) - len(failed)} of {len(in_shard)} runs have finished, in {cells[0].workdir.parent}")
         for cell in failed:
             say(f"Failed: {cell.workdir.name}: {cell.error}")
     return cells
@@ -136,7 +136,7 @@ def plan_cells(grids: list[Grid], workdir: str | os.PathLike[str], data: Data = 
     names = Counter(path.name for path in paths)
 
     def name_path(path: Path) -> str:
-        """By its last part where that will do, since each job of an array may have a copy of its own."""
+        """A path's last part, unless that is ambiguous. Jobs may keep their copies of the data in different places."""
         return path.resolve().name if names[path.resolve().name] == 1 else str(path.resolve())
 
     for config, varied, settings in planned:
@@ -190,9 +190,9 @@ def _configs(grid: Grid) -> Iterable[tuple[ConfigDict, list[str]]]:
     if (count := math.prod(map(len, [seeds or [0], methods, *vary.values()]))) > _MOST_CELLS:
         raise C2PromptError(f"This sweep has {count:,} runs, and the limit is {_MOST_CELLS:,}.")
     scenarios = vary.get("scenario.name", [grid.fields.get("scenario.name")])
-    bases = [{scenario: _base(grid.config, method, scenario) for scenario in scenarios} for method in methods]
+    bases = [{scenario: _base_config(grid.config, method, scenario) for scenario in scenarios} for method in methods]
     made, known = [], set()
-    # Seeds change slowest, so that an unfinished sweep already has pairs.
+    # Seeds change slowest, so that an unfinished sweep can already compare methods on the same seed.
     for seed, base, *values in product(seeds or [None], bases, *vary.values()):
         chosen = {**grid.fields, **dict(zip(vary, values, strict=True)), **({} if seed is None else {"seed": seed})}
         config, applied = ConfigDict(base[chosen.get("scenario.name")].to_dict(), type_safe=False), []
@@ -217,7 +217,7 @@ def _listed(values: Any, name: str) -> list[Any]:
     return listed
 
 
-def _base(source: Source, method: Any, scenario: str | None) -> ConfigDict:
+def _base_config(source: Source, method: Any, scenario: str | None) -> ConfigDict:
     if isinstance(source, ConfigDict):
         if method is not None:
             raise C2PromptError(
@@ -248,7 +248,7 @@ def _callback_by_cell(callback: Callable[..., Any] | None) -> Callable[[Cell], C
     return lambda cell: partial(callback, cell=cell) if takes_cell else callback
 
 
-def _attempt(cell: Cell, data: Data, callback: Callable[..., Any] | None) -> Cell:
+def _run_cell(cell: Cell, data: Data, callback: Callable[..., Any] | None) -> Cell:
     _write_cell(cell, data)  # Forgets any earlier failure.
     try:
         return replace(cell, result=run(cell.config, cell.workdir, data=data, callback=callback))
@@ -261,7 +261,7 @@ def _attempt(cell: Cell, data: Data, callback: Callable[..., Any] | None) -> Cel
 
 
 def _write_cell(cell: Cell, data: Data) -> None:
-    """So that a report knows of a run that has not started, or has failed."""
+    """Writes `cell.json`, from which a report learns of a run that has not started or has failed."""
     content = {"format": FORMAT, "config": settings_for(cell.config, None, data).to_dict(), "error": cell.error}
     with plain_failures(), atomically(cell.workdir / CELL_FILE) as unfinished:
         unfinished.write_text(json.dumps(content, indent=1) + "\n")

@@ -23,7 +23,7 @@ class Number(NamedTuple):
 
     @classmethod
     def mean_of(cls, values: Iterable[float | None], decimals: int = 2) -> "Number | None":
-        """With the sample standard deviation, if there are several."""
+        """The mean of the values that are not None, with the sample standard deviation if there are several."""
         known = [value for value in values if value is not None]
         spread = float(np.std(known, ddof=1)) if len(known) > 1 else None
         return cls(float(np.mean(known)), spread, decimals) if known else None
@@ -38,14 +38,14 @@ Entry = str | Number | None
 
 @dataclass
 class Table:
-    name: str  # Of its file.
+    name: str  # The stem of the table's CSV file.
     title: str
     rows: list[dict[str, Entry]]
     notes: list[str] = field(default_factory=list)
 
     @property
     def columns(self) -> list[str]:
-        """Those that have an entry."""
+        """The columns in which some row has an entry."""
         names = dict.fromkeys(name for row in self.rows for name in row)
         return [name for name in names if any(row.get(name) is not None for row in self.rows)]
 
@@ -72,7 +72,7 @@ def unfinished_table(runs: list[Run]) -> Table:
 
 
 def find_row(rows: list[Row], name: str) -> Row | None:
-    """By its label, its method or the folder of one of its runs."""
+    """The first row with `name` as its label, its method or the folder of one of its runs."""
     names: list[Callable[[Row], Iterable[str]]] = [
         lambda row: [row.label],
         lambda row: [row.fields["method.name"]],
@@ -142,7 +142,7 @@ def _differences(benchmark: Benchmark, baseline: str | None) -> Table:
 
 
 def paired_difference(differences: Collection[float]) -> dict[str, Entry]:
-    """Their number, their mean and, of two or more, Student's 95 % interval."""
+    """The number of differences, their mean and, for two or more, Student's 95 % interval."""
     entries: dict[str, Entry] = {"Pairs": Number(len(differences), decimals=0)}
     if mean := Number.mean_of(differences):
         entries["Difference"] = Number(mean.value)

@@ -60,7 +60,7 @@ def read(settings: DataSettings, runtime: RuntimeSettings) -> Dataset:
 
 
 def _read_folders(files: Files, path: Path) -> Dataset:
-    """The official labels are in the order of the class names."""
+    """Reads CIFAR-100 from class folders. Its official labels follow the sorted class names, as ours do."""
     dataset = to_dataset(folders.read(files, path), DataSettings())
     if len(dataset.catalogue.class_names) != CLASS_COUNT or Split.TEST not in dataset.catalogue.splits:
         raise C2PromptError(
@@ -80,7 +80,7 @@ def _read_binary(content: bytes, path: Path) -> list[np.ndarray]:
 
 
 class _Inert:
-    """Takes the place of the NumPy objects that the pickles name, and only keeps what it is given."""
+    """Stands in for the NumPy objects in CIFAR's pickles. It only stores its arguments, so unpickling runs no code."""
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments

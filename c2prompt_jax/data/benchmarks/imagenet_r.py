@@ -51,7 +51,7 @@ def read(settings: DataSettings, runtime: RuntimeSettings) -> Dataset:
 
 
 def locate_lists(near: Path, runtime: RuntimeSettings) -> list[Path]:
-    """Lists in or beside `near` are used as they are, for machines without a network."""
+    """The train and test lists: copies in or beside `near` if there are any, and otherwise downloads."""
     found = [find(near, remote.name) or find(near.parent, remote.name, depth=1) for remote in LISTS]
     return [path or fetch([remote], runtime)[0] for path, remote in zip(found, LISTS, strict=True)]
 

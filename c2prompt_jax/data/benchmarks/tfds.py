@@ -35,7 +35,7 @@ class _Record(NamedTuple):
 
 
 def plain_name(name: str) -> str:
-    """Without our prefix and any version."""
+    """The dataset's name without the `tfds:` prefix and without a version."""
     return name.removeprefix(PREFIX).partition(":")[0]
 
 

@@ -1,4 +1,4 @@
-"""What a table's columns mean, by their usual names or by `data.columns`, and their cells as a listing."""
+"""Gives a table's columns their roles (path, label, ...), by usual names or `data.columns`, and builds a `Listing`."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -14,8 +14,8 @@ from c2prompt_jax.data.own.listing import Listing
 from c2prompt_jax.data.splits import SPLIT_NAMES
 
 ROLES = ("path", "label", "split", "group", "client", "phase", "domain")
-# Without spaces and punctuation, the likeliest first.
-_USUAL = {
+# The usual column names for each role, likeliest first, without spaces and punctuation.
+_USUAL_NAMES = {
     "path": (
         *("path", "filepath", "filepaths", "imagepath", "imgpath", "filename", "file", "imagefile", "imagename"),
         *("image", "img", "imageid", "id"),
@@ -29,11 +29,11 @@ _BITS = {"0": False, "1": True, "false": False, "true": True}
 class Table(NamedTuple):
     source: str
     columns: dict[str, list[str]]  # By header, as it is written.
-    lines: Sequence[int]  # Where each row is, for messages.
+    lines: Sequence[int]  # Each row's line number, for messages.
 
 
 def stated_columns(settings: DataSettings) -> dict[str, str]:
-    """`data.columns` by role. An empty name says that no column has the role."""
+    """The column that `data.columns` names for each role. An empty name says that no column has the role."""
     stated = {}
     for position, entry in enumerate(settings.columns or ()):
         role, separator, name = re.split(r"([=:]|$)", entry, maxsplit=1)
@@ -47,14 +47,17 @@ def stated_columns(settings: DataSettings) -> dict[str, str]:
 
 
 def candidates(header: Sequence[str], role: str, stated: Mapping[str, str]) -> list[str]:
-    """The columns that may have a role. One that has the role's own name, or the stated one, stands alone."""
+    """The columns that may have a role, likeliest first.
+
+    A column that `data.columns` names for the role, or that is named as the role is, is the only candidate.
+    """
     if exact := [name for name in header if name and canonical(name) == canonical(stated.get(role, role))]:
         return exact[:1]
     if role in stated:
         return []
     taken = set(map(canonical, stated.values()))
     bare = {name: re.sub(r"[\W_]", "", canonical(name)) for name in header if canonical(name) not in taken}
-    return [name for usual in _USUAL.get(role, ()) for name in bare if bare[name] == usual]
+    return [name for usual in _USUAL_NAMES.get(role, ()) for name in bare if bare[name] == usual]
 
 
 def unclear(source: str, header: Sequence[str], problem: str) -> C2PromptError:
@@ -66,18 +69,21 @@ def unclear(source: str, header: Sequence[str], problem: str) -> C2PromptError:
 
 
 def listing_of(table: Table, settings: DataSettings, split: Split, by_domain: bool) -> Listing:
-    """Its images are still to be found. `split` is that of the whole file, which needs no labels unless it trains."""
+    """The table as a `Listing`, with paths but no images yet.
+
+    `split` applies to all rows unless a column gives theirs. A test or validation file may lack labels.
+    """
     stated, header = stated_columns(settings), list(table.columns)
     is_test = split in (Split.TEST, Split.VALIDATION)
-    chosen = {role: found[0] for role in ROLES if (found := _fitting(table, role, stated))}
+    chosen = {role: found[0] for role in ROLES if (found := _columns_for(table, role, stated))}
     if not by_domain and "domain" not in stated:
-        chosen.pop("domain", None)  # It would change how a split is drawn.
+        chosen.pop("domain", None)  # Splits are stratified by domain, so an unused column would change them.
     for role, name in ({"path": "path"} | stated).items():
         if role not in chosen and (name or role == "path") and not (is_test and role != "path"):
             raise unclear(table.source, header, f"has no {name or role} column")
 
     def column(role: str) -> list[str] | None:
-        """A column that is blank throughout is as good as absent. Only a group may be left out of some rows."""
+        """The cells of a role's column, or None if it is absent or blank. Only groups and labels may have gaps."""
         cells = table.columns[chosen[role]] if role in chosen else []
         if not any(cells) and role != "path":
             return None
@@ -117,9 +123,9 @@ def listing_of(table: Table, settings: DataSettings, split: Split, by_domain: bo
     )
 
 
-def _fitting(table: Table, role: str, stated: Mapping[str, str]) -> list[str]:
+def _columns_for(table: Table, role: str, stated: Mapping[str, str]) -> list[str]:
     found = candidates(list(table.columns), role, stated)
-    if role == "split" and role not in stated:  # Its other names are common words, so the cells must bear them out.
+    if role == "split" and role not in stated:  # A name such as `set` counts only if the cells name splits.
         return [
             name
             for name in found
@@ -137,7 +143,7 @@ def _lines(table: Table, cells: Sequence[str], holds: Callable[[str], bool]) -> 
 
 
 def _refuse_blank_labels(table: Table, labels: list[str], splits: list[Split]) -> None:
-    """A competition leaves all its test rows blank. Any other blank may be an oversight."""
+    """Refuses a blank label, unless the whole test or validation split is blank, as in a competition."""
     labelled = {Split.TRAIN} | {split for label, split in zip(labels, splits, strict=True) if label}
     rows = zip(table.lines, labels, splits, strict=True)
     if blank := [line for line, label, split in rows if not label and split in labelled]:

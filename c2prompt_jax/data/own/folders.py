@@ -20,7 +20,7 @@ _ANNOTATION_FOLDERS = {"annotations", "annotation", "masks", "mask", "labels", "
 
 
 class NoClassFoldersError(C2PromptError):
-    """The labels must be somewhere else."""
+    """The folders do not name classes, so the caller should look for a file of labels."""
 
 
 def read(files: Files, path: Path, layout: str = "auto") -> Listing:
@@ -64,14 +64,17 @@ def folders_of(files: Files) -> Folders:
 
 
 def unwrapped(folders: Folders) -> Folders:
-    """Without the top levels that all images share, such as `images/`."""
+    """Each image's folders, without the top levels that all images share, such as `images/`."""
     while len({parts[0] for parts in folders.values() if parts}) == 1 and any(parts[1:] for parts in folders.values()):
         folders = {name: parts[1:] for name, parts in folders.items() if parts[1:]}
     return folders
 
 
 def by_split(folders: Folders, layout: str, source: object) -> tuple[dict[str, Split], Folders] | None:
-    """Each image's split and the folders below that, or None if the top folders are classes. One may be "train"."""
+    """Each image's split, and its folders below the split's folder.
+
+    Returns None if the top folders are classes, one of which may be named "train".
+    """
     inside: defaultdict[str, set[tuple[str, ...]]] = defaultdict(set)
     for parts in set(folders.values()):
         inside[parts[0]].add(parts[1:])
@@ -82,7 +85,7 @@ def by_split(folders: Folders, layout: str, source: object) -> tuple[dict[str, S
         return None
 
     def below(parts: tuple[str, ...]) -> tuple[str, ...]:
-        """An archive often unpacks to train/train/, but that may also be a class."""
+        """The folders below the split's. The second `train` of train/train/ is dropped if it has no siblings."""
         is_repeated = parts[1:] and canonical(parts[1]) == canonical(parts[0])
         return parts[2:] if is_repeated and only_child[parts[0]] else parts[1:]
 
@@ -108,7 +111,7 @@ def _are_splits(inside: dict[str, set[tuple[str, ...]]], split_of: dict[str, Spl
 
 
 def _classes_inside(distinct: set[tuple[str, ...]]) -> list[str]:
-    """The folders that several top folders have inside them, which makes those look like domains or sites."""
+    """Subfolder names that several top folders share, a sign that the top folders are domains and not classes."""
     below = unwrapped({"/".join(parts): parts[1:] for parts in distinct})
     inner, pairs = (
         {parts[:1] for parts in below.values()},

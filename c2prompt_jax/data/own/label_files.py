@@ -22,11 +22,14 @@ from c2prompt_jax.data.splits import split_named, without_split
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
 EXTENSIONS = (*TABLES, ".txt")
 
-Splits = dict[str, Split]  # By file.
+Splits = dict[str, Split]  # The split of each label file.
 
 
 def sets_of(names: Iterable[str]) -> list[Splits]:
-    """The files that differ only in the split that they, or their folders, are named after. One is for training."""
+    """Groups label files whose paths differ only in a split's name, such as train.txt and test.txt.
+
+    Only the groups that have a training file are returned.
+    """
     sets: defaultdict[str, Splits] = defaultdict(dict)
     for name in names:
         if name.lower().endswith(EXTENSIONS):
@@ -45,7 +48,11 @@ def sets_of(names: Iterable[str]) -> list[Splits]:
 
 
 def read_file(path: Path, settings: DataSettings, by_domain: bool, cache_folder: Path) -> Listing:
-    """A list takes in those of the other splits beside it. A table stands alone, since it can say its own splits."""
+    """Reads the label file that `data.path` names.
+
+    A list without a header is read together with the other splits' lists beside it. A table is read alone, since it can
+    have a split column.
+    """
     folder = path.parent
     beside = next((each for each in sets_of(file.name for file in folder.iterdir()) if path.name in each), {})
     files = {name: (folder / name).read_bytes for name in (path.name, *beside)}
@@ -63,7 +70,7 @@ def read_file(path: Path, settings: DataSettings, by_domain: bool, cache_folder:
 def read_among(
     files: Files, chosen: Splits, path: Path, settings: DataSettings, by_domain: bool, cache_folder: Path
 ) -> Listing:
-    """Of a folder or an archive."""
+    """Reads the `chosen` label files of a folder or an archive."""
     return _read(files, lambda: files, chosen, path, settings, by_domain, cache_folder)
 
 
@@ -91,7 +98,7 @@ def _read(
 
 
 def _refuse_shared_files(listing: Listing) -> None:
-    """Where each split numbers its images from 0, a row may be matched to another split's image."""
+    """Refuses an image with different labels in two splits, as when each split numbers its files from 0."""
     first: dict[str, tuple[str, Split]] = {}
     for name, label, split in zip(listing.names, listing.labels, listing.splits, strict=True):
         if label and (other := first.setdefault(name, (label, split)))[0] != label and other[1] != split:
@@ -104,7 +111,7 @@ def _refuse_shared_files(listing: Listing) -> None:
 def _parse(
     read: Callable[[], bytes], name: str, settings: DataSettings, split: Split, by_domain: bool
 ) -> tuple[Listing, bool]:
-    """Also says whether it is a list without a header."""
+    """One label file's listing, and whether the file is a list without a header."""
     try:
         text = read().decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
@@ -121,7 +128,7 @@ def _parse(
 
 
 def _in_image_folder(given: str, around: Surroundings, root: Path, cache_folder: Path) -> Surroundings:
-    """A relative folder starts from the table's, from data.path's, or from the current one."""
+    """Finds `data.image_folder`. A relative path starts from the table's folder, data.path or the current folder."""
     absolute = local_path(given, "data.image_folder")
     if around.on_disk is None:
         wanted = f"/{given.strip('/')}/"

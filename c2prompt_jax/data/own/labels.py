@@ -14,7 +14,7 @@ MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null", "#div/0!", "#ref!", "#val
 
 
 def same_value(cell: str) -> str:
-    """A whole number in plain digits, however a spreadsheet, pandas or NumPy wrote it. Leading zeros may be meant."""
+    """A cell with any whole number in plain digits, so that `3.0` equals `3`. Leading zeros are kept."""
     plain = unicodedata.normalize("NFKC", cell).strip()
     if re.fullmatch(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-9]", plain) and float(plain).is_integer():
         return str(int(float(plain)))
@@ -23,7 +23,7 @@ def same_value(cell: str) -> str:
 
 
 def missing(cells: Iterable[str], marks: Sequence[str] | None, none_is_a_name: bool = True) -> set[str]:
-    """The cells that say that a value is absent. `None` is a class beside mild and severe, but not beside numbers."""
+    """The cells that mark a missing value. `None` is a class name among words, but a missing value among numbers."""
     distinct = set(cells)
     wanted = set(MISSING if marks is None else map(canonical, marks))
     others = [cell for cell in distinct if cell and canonical(cell) not in {*wanted, "none"}]

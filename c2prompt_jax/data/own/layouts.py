@@ -1,4 +1,4 @@
-"""Tells which layout `data.path` is in, and has it read."""
+"""Detects the layout of `data.path`, and calls the reader for that layout."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,7 @@ def read(path: Path, settings: DataSettings, by_domain: bool, cache: Path) -> Li
     suffix = path.suffix.lower()
     if path.is_dir() or is_archive(path):
         files = open_files(path, cache)
-        listing = _with_skipped(_read_folder(files, path, settings, by_domain, cache), files)
+        listing = _noting_skipped_files(_read_folder(files, path, settings, by_domain, cache), files)
     elif suffix in label_files.EXTENSIONS:
         listing = label_files.read_file(path, settings, by_domain, cache)
     elif suffix == ".npz":
@@ -38,7 +38,7 @@ def _read_folder(files: Files, path: Path, settings: DataSettings, by_domain: bo
     def read_labels(chosen: label_files.Splits) -> Listing:
         return label_files.read_among(files, chosen, path, settings, by_domain, cache)
 
-    def elsewhere(problem: C2PromptError) -> Listing:
+    def read_without_class_folders(problem: C2PromptError) -> Listing:
         if found := [name for name in files if name.lower().endswith(".parquet")]:
             if not path.is_dir():
                 raise C2PromptError(f"{path} holds Parquet files. Unpack it, and give the folder as data.path.")
@@ -66,7 +66,7 @@ def _read_folder(files: Files, path: Path, settings: DataSettings, by_domain: bo
             raise folders.NoClassFoldersError(f"data.columns is set, but {path} has no table.")
         listing = domain_folders.read(files, path, "auto") if by_domain else folders.read(files, path)
     except folders.NoClassFoldersError as problem:
-        return elsewhere(problem)
+        return read_without_class_folders(problem)
 
     given = {split for split, label in zip(listing.splits, listing.labels, strict=True) if label}
     if given <= {Split.TRAIN, Split.UNDECIDED} and sets and len(sets[0]) > 1:
@@ -85,7 +85,7 @@ def _read_folder(files: Files, path: Path, settings: DataSettings, by_domain: bo
 
 
 def _with_folder_labels(listed: Listing, in_folders: Listing) -> Listing:
-    """Lists of plain paths give only the split of images whose class folders are known."""
+    """Takes the labels from the class folders if the lists have only paths, so that the lists give just the split."""
     label_of = dict(zip(in_folders.names, in_folders.labels, strict=True))
     if listed.labels_are_cells or not all(name in label_of for name in listed.names):
         return listed
@@ -103,7 +103,7 @@ def _tables(files: Files) -> list[str]:
     return []
 
 
-def _with_skipped(listing: Listing, files: Files) -> Listing:
+def _noting_skipped_files(listing: Listing, files: Files) -> Listing:
     used = {*listing.names, *listing.side_files}
     if skipped := [name for name in files if name not in used]:
         remedy = f" {HEIC_REMEDY}" if any(is_heic(name) and not is_image(name) for name in skipped) else ""
@@ -112,7 +112,7 @@ def _with_skipped(listing: Listing, files: Files) -> Listing:
 
 
 def _of_chosen_domains(listing: Listing, settings: DataSettings) -> Listing:
-    """Each domain may come with a split of its own, or without one."""
+    """Keeps the domains in `data.domains`, and settles splits for each domain, since only some may come split."""
     labelled = [row for row, label in enumerate(listing.labels) if label]
     assert listing.domains is not None
     names, domain_of = enumerate_names([listing.domains[row] for row in labelled])

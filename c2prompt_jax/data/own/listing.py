@@ -20,7 +20,7 @@ _COLUMNS = ("names", "images", "labels", "splits", "groups", "clients", "phases"
 
 @dataclass(frozen=True)
 class Listing:
-    """Each list has an entry for every image."""
+    """A user's images with their labels and other columns. Each column has an entry for every image."""
 
     layout: str  # Completes "Read 30 images of 3 classes from ...".
     names: list[str]
@@ -31,10 +31,10 @@ class Listing:
     clients: list[str] | None = None
     phases: list[int] | None = None
     domains: list[str] | None = None
-    class_names: dict[str, str] | None = None  # By label and in the order of the classes, if labels are only ids.
-    labels_are_cells: bool = True  # Then NA and the like mean that there is none. A folder's name is always meant.
-    side_files: tuple[str, ...] = ()  # What else the reader used or knows.
-    doubts: list[str] = field(default_factory=list)
+    class_names: dict[str, str] | None = None  # If labels are ids: each id's name, in the order of the classes.
+    labels_are_cells: bool = True  # In a table's cell, NA and the like mean no label. A folder named NA is a class.
+    side_files: tuple[str, ...] = ()  # Files other than images that are not to be reported as skipped.
+    doubts: list[str] = field(default_factory=list)  # Notes to the user about what the reader had to guess.
 
     def only(self, rows: Sequence[int]) -> "Listing":
         columns: dict[str, Any] = {name: getattr(self, name) for name in _COLUMNS}
@@ -48,7 +48,7 @@ class Listing:
 
 
 def joined(listings: Sequence[Listing], layout: str) -> Listing:
-    """One after another. A column that some of them lack is dropped, except that groups may be blank."""
+    """Concatenates listings. The labelled ones must have the same columns, except that groups may be left out."""
     listings = [each for each in listings if each.names]
     if any(each.groups for each in listings):
         listings = [replace(each, groups=each.groups or [""] * len(each.names)) for each in listings]
@@ -115,9 +115,14 @@ def _spelled_alike(names: list[str]) -> np.ndarray:
 
 
 def _splits(listing: Listing, sites: np.ndarray | None) -> np.ndarray:
-    """A site that has only test rows is held out, so the others may still need a split of their own."""
+    """Each image's split. A site with no training rows is held out, and the others are split without it."""
     splits = np.array(listing.splits)
     trains = np.isin(splits, (Split.TRAIN, Split.UNDECIDED))
-    at_home = np.isin(sites, sites[trains]) if sites is not None and trains.any() else np.ones(len(splits), bool)
-    splits[at_home], splits[~at_home] = settle_splits(splits[at_home], f"The data in {listing.layout}"), Split.TEST
+    at_training_site = (
+        np.isin(sites, sites[trains]) if sites is not None and trains.any() else np.ones(len(splits), bool)
+    )
+    splits[at_training_site], splits[~at_training_site] = (
+        settle_splits(splits[at_training_site], f"The data in {listing.layout}"),
+        Split.TEST,
+    )
     return splits

@@ -14,7 +14,7 @@ _SEPARATORS = re.compile(r"[\s,;|]+")
 
 
 def read(text: str, source: str, split: Split) -> Listing | None:
-    """None if its first line names no image. Its images are still to be found."""
+    """The list as a `Listing`, with paths but no images yet, or None if the first line names no image."""
     lines = {
         number: line.strip(" \t,;|").replace("\\", "/")
         for number, line in enumerate(text.split("\n"), 1)
@@ -45,7 +45,7 @@ def read(text: str, source: str, split: Split) -> Listing | None:
 
 
 def with_folder_names(listing: Listing) -> Listing:
-    """Numbered classes take the names of their folders, if each has one of its own."""
+    """Names numbered classes after their folders, if numbers and folders match one to one."""
     pairs = {pair for pair in zip(listing.labels, _class_folders(listing.names), strict=True) if pair[0]}
     names = dict(sorted(pairs, key=lambda pair: natural_key(pair[0])))
     is_one_to_one = len(pairs) == len(names) == len(set(names.values()) - {""})
@@ -53,20 +53,19 @@ def with_folder_names(listing: Listing) -> Listing:
 
 
 def _parse(line: str) -> tuple[str, str | None]:
-    """The path ends with its extension or, without one, at the last separator that no folder follows."""
+    """A line's path and label. The path ends at its extension, or else at the last separator, if no folder follows."""
     if is_image(line.strip('"')):
         return line.strip('"'), None
     gaps = list(_SEPARATORS.finditer(line))
     ends = [gap for gap in gaps if is_image(line[: gap.start()].strip('"'))]
-    ends += [
-        gap for gap in gaps[:1] if re.fullmatch(r"[-\d.\s]+", line[gap.end() :])
-    ]  # Several numbers, to be refused.
+    # Several numbers after the path all become the label, so that `read` can refuse the line.
+    ends += [gap for gap in gaps[:1] if re.fullmatch(r"[-\d.\s]+", line[gap.end() :])]
     ends += [gap for gap in gaps[-1:] if "/" not in line[gap.end() :]]
     return (line[: ends[0].start()].strip('"'), line[ends[0].end() :].strip('"')) if ends else (line, None)
 
 
 def _class_folders(paths: list[str]) -> list[str]:
-    """The innermost folder that tells images apart, or no label if all lie in one."""
+    """Each path's folder at the innermost level where the paths differ, or empty text if all share one folder."""
     folders = [path.split("/")[:-1] for path in paths]
     for level in range(1, min(map(len, folders)) + 1):
         if len({parts[-level] for parts in folders}) > 1:

@@ -24,8 +24,8 @@ _SAMPLED = 20
 class Surroundings:
     """Where a table's images may be."""
 
-    files: Callable[[], Files]  # Listing them may be slow, so it waits until a path is not found as it is written.
-    start: str  # The folder among those from which relative paths start.
+    files: Callable[[], Files]  # Lists all files. This may be slow, so it is called only if paths need a search.
+    start: str  # The folder, within `files`, from which relative paths start.
     on_disk: Path | None  # The same folder, unless it is in an archive.
 
 
@@ -48,7 +48,7 @@ def with_images(listing: Listing, around: Surroundings) -> Listing:
 
 
 def as_written(name: str, folder: Path) -> Path:
-    """macOS stores accents decomposed, and spreadsheets write them composed."""
+    """The file that a row names, allowing for backslashes and for accents, which macOS stores decomposed."""
     spellings = [name, name.replace("\\", "/")]
     spellings += [unicodedata.normalize(form, spellings[1]) for form in ("NFC", "NFD")]
     paths = (folder / os.path.expanduser(spelling) for spelling in spellings)  # noqa: PTH111  Path's raises for ~nobody.
@@ -62,7 +62,7 @@ def _read(name: str, folder: Path | None) -> bytes:
 
 
 class _Search:
-    """Matches a row to the files whose paths end as it does."""
+    """Finds a row's image among the files whose paths end with the row's path."""
 
     def __init__(self, files: Files, start: str, source: str) -> None:
         self.files, self._start, self._source = files, start, source

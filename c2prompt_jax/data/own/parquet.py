@@ -19,7 +19,7 @@ from c2prompt_jax.data.splits import split_named, without_split
 
 
 def read(folder: Path, names: list[str], settings: DataSettings, by_domain: bool) -> Listing:
-    """`names` are the files within `folder`. Each is of the split that it, or its folder, is named after."""
+    """Reads the files `names` in `folder`. A file's split comes from its name or its folder's."""
     if len(subsets := sorted({without_split(posixpath.dirname(name)) for name in names})) > 1:
         raise C2PromptError(f"{folder} has several sets of Parquet files ({some(subsets)}). Give one as data.path.")
     splits = {name: split_named(" ".join(reversed(name.split("/")[-2:]))) for name in names}
@@ -89,8 +89,9 @@ def _holds_images(kind: Any) -> bool:
 
 
 class _RowReader:
-    """Parquet is read by whole row groups. Rows are asked for in order, so the last few are kept: the Hub's
-    have 100 rows, and a page of decoding spans up to 1,024.
+    """Reads images by row, and caches the last few row groups, since Parquet reads a whole group at a time.
+
+    The Hub's groups have 100 rows, and the image store decodes up to 1,024 consecutive rows at once.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Two well-known datasets whose splits or labels lie in side files of their own kind."""
+"""The layouts of CUB-200 and Tiny ImageNet, which keep splits or labels in text files of special formats."""
 
 import posixpath
 from collections import Counter
@@ -12,7 +12,7 @@ from c2prompt_jax.data.own.listing import Listing
 
 
 def read_cub(files: Files) -> Listing | None:
-    """CUB-200 and NABirds: images.txt gives each image an id, by which the other files speak of it."""
+    """CUB-200 and NABirds: images.txt gives each image an id, and the other files refer to images by id."""
     split_file = _find(files, "train_test_split.txt")
     root = split_file[: split_file.rfind("/") + 1] if split_file else ""
     if not (split_file and (index_file := _find(files, "images.txt", root))):
@@ -69,13 +69,13 @@ def read_tiny_imagenet(files: Files) -> Listing | None:
 
 
 def _find(files: Files, file: str, folder: str | None = None) -> str | None:
-    """The shallowest with this name in any letter case, or only one that is in `folder`."""
+    """The shortest path of a file named `file`, in any letter case. With `folder`, the file must be directly in it."""
     found = [name for name in files if name[-len(file) :].lower() == file and name[: -len(file)][-1:] in ("", "/")]
     return min((name for name in found if folder in (None, name[: -len(file)])), key=len, default=None)
 
 
 def _by_id(files: Files, name: str) -> dict[str, str]:
-    """Lines of an id, white space, and the rest."""
+    """Reads lines of an id, white space and a value, as a dict from id to value."""
     entries: dict[str, str] = {}
     for number, line in enumerate(files[name]().decode("utf-8-sig", "replace").splitlines(), 1):
         if len(parts := line.strip().split(maxsplit=1)) == 1:
@@ -87,7 +87,7 @@ def _by_id(files: Files, name: str) -> dict[str, str]:
 
 
 def _named(ids: set[str], words: dict[str, str]) -> dict[str, str]:
-    """A word that two classes share gets each one's id."""
+    """Each class's name, by id. Classes that share a name get their ids appended."""
     names = {key: words.get(key, key) for key in sorted(ids, key=natural_key)}
     uses = Counter(name.casefold() for name in names.values())
     return {key: name if uses[name.casefold()] == 1 else f"{name} ({key})" for key, name in names.items()}

@@ -14,11 +14,11 @@ from c2prompt_jax.data.decoding import is_image
 from c2prompt_jax.data.own.columns import ROLES, Table, candidates, unclear
 
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 1000  # Rows.
+_HEADER_WITHIN = 1000  # The header is looked for in this many rows.
 
 
 class _Record(NamedTuple):
-    line: int  # On which it starts.
+    line: int  # The line on which the record starts.
     cells: list[str]
 
 
@@ -41,7 +41,7 @@ def cell_of(value: object) -> str:
 
 
 def read_delimited(text: str, source: str, stated: Mapping[str, str]) -> Table | None:
-    """None if no row names a column of paths. Rows above the header are passed over."""
+    """Reads a CSV or TSV table, skipping any rows above the header. None if no row names a column of paths."""
     found = []
     for delimiter in _DELIMITERS:
         for position, (_, cells) in enumerate(_first_records(text, delimiter)):
@@ -71,7 +71,7 @@ def read_delimited(text: str, source: str, stated: Mapping[str, str]) -> Table |
 
 
 def no_header(text: str, source: str) -> C2PromptError:
-    """Takes the first of the widest rows for the header."""
+    """The error for a table without a usable header. It lists the first of the widest rows as the columns."""
     rows = [cells for delimiter in _DELIMITERS for _, cells in _first_records(text, delimiter)[:10]]
     return unclear(source, max(rows, key=len, default=[]), "has no header row that names the images and their labels")
 
@@ -95,7 +95,7 @@ def _records(text: str, delimiter: str, source: str) -> Iterator[_Record]:
 
 
 def _swallows_rows(cells: list[str], delimiter: str, width: int, path_column: int) -> bool:
-    """A quoted cell may have several lines, but not ones that are rows of the table."""
+    """Whether an unclosed quote has drawn later rows into a cell. A cell may also rightly have several lines."""
     if not any("\n" in cell for cell in cells):
         return False
     first, *later = (line.split(delimiter) for line in delimiter.join(cells).split("\n"))
