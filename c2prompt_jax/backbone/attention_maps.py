@@ -73,6 +73,3 @@ class AttentionRecorder:
             keys = jnp.concatenate([prefix[:, : prefix.shape[1] // 2], keys], axis=1)
         queries, keys = (array.reshape(*array.shape[:2], shape.heads, -1) for array in (queries, keys))
         return jax.nn.softmax(einsum("bqhd,bshd->bhqs", queries, keys) * keys.shape[-1] ** -0.5).mean(1)
-
-
-Watched = AttentionRecorder  # The name that inference/forward.py imports.

@@ -93,9 +93,13 @@ def _parse_tuple(arguments: tuple[Any, ...], value: Any, name: str) -> tuple[Any
         value = [item.strip(" '\"") for item in value.strip("()[] ").split(",") if item.strip()]
     elif isinstance(value, Mapping):
         value = [f"{key}={item or ''}" for key, item in value.items()]
+    elif hasattr(value, "tolist"):  # A NumPy array.
+        value = value.tolist()
     items = list(value) if isinstance(value, list | tuple | range) else [value]
     if arguments[-1] is not ... and len(items) != len(arguments):
         raise C2PromptError(f"{name} must have {len(arguments)} values, but has {len(items)}.")
+    if arguments[0] is str:  # Classes and domains may be given as numbers.
+        items = [str(item) if isinstance(item, Integral) and not isinstance(item, bool) else item for item in items]
     return tuple(parse_value(arguments[0], item, name) for item in items)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from c2prompt_jax.backbone.attention_maps import Watched
+from c2prompt_jax.backbone.attention_maps import AttentionRecorder
 from c2prompt_jax.backbone.vit import Backbone
 from c2prompt_jax.base.arrays import STATIC, Array, pytree
 from c2prompt_jax.base.errors import C2PromptError
@@ -63,9 +63,9 @@ def unknown_score(frozen: Frozen, predictor: Predictor, seen: Array, inputs: Arr
 
 @jax.jit
 def attention(frozen: Frozen, predictor: Predictor, inputs: Array, query: Array) -> Array:
-    watched: Any = Watched(frozen.backbone)
-    predictor.predict(watched, inputs, query, None)
-    if not watched.maps:
+    recorder: Any = AttentionRecorder(frozen.backbone)
+    predictor.predict(recorder, inputs, query, None)
+    if not recorder.maps:
         raise C2PromptError("This method has no prompts, so it has no attention to draw.")
     side = frozen.backbone.architecture.image_size // frozen.backbone.architecture.patch
-    return jnp.stack(watched.maps).mean(0).reshape(-1, side, side)
+    return jnp.stack(recorder.maps).mean(0).reshape(-1, side, side)

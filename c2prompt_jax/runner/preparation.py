@@ -37,6 +37,8 @@ def prepare_data(settings: Settings, arrays: Arrays | None = None, as_first_rele
     def check_scenario(catalogue: Catalogue) -> None:
         if catalogue.sites is None:
             scenario.check(settings.scenario, len(catalogue.class_names))
+            if settings.scenario.name == "class_incremental":  # Refuses an unknown name in scenario.class_order.
+                scenario.task_classes(settings.scenario, catalogue, settings.seed)
 
     def read() -> tuple[ImageStore, Catalogue, dict[str, Any]]:
         if as_first_release and sources.is_own(settings.data, arrays):

@@ -12,6 +12,7 @@ from c2prompt_jax.base.names import METHODS
 from c2prompt_jax.base.storage import local_path
 from c2prompt_jax.base.text import readable
 from c2prompt_jax.config import experiment_fields, resolve_stored
+from c2prompt_jax.methods.registry import is_users
 from c2prompt_jax.methods.requests import TRAINING
 from c2prompt_jax.scenarios.timeline import Timeline
 from c2prompt_jax.store import identity, required_keys, results
@@ -86,7 +87,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Any], str]:
             if missing := required_keys.first_missing(document, _REQUIRED.get(name)):
                 raise C2PromptError(f"{name} is damaged: it lacks {missing}")
             document = _with_readable_text(document)
-            fields = fields or _fields_with_defaults(document["config"])
+            fields = fields or _fields_with_defaults(document)
             stored[name] = document
         except C2PromptError as error:
             problem = problem or str(error)
@@ -112,9 +113,10 @@ def _with_readable_text(value: Any) -> Any:
     return readable(value) if isinstance(value, str) else value
 
 
-def _fields_with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+def _fields_with_defaults(document: dict[str, Any]) -> dict[str, Any]:
     """A stored config's fields, with defaults for those added since. A user's method need not be imported."""
-    ours = config["method"]["name"] in METHODS
+    config, users_code = document["config"], document.get("provenance", document).get("method")
+    ours = config["method"]["name"] in METHODS and not users_code and not is_users(config["method"]["name"])
     complete = resolve_stored(config if ours else config | {"method": {"name": "linear"}}).to_dict()
     return experiment_fields(
         complete | {name: config[name] for name in ("aggregator", *["method"] * (not ours)) if name in config}

@@ -40,6 +40,9 @@ def tasks_of(catalogue=None, seed=0, **fields):
         ({}, [(0, 1, 2), (3, 4), (5, 6)]),
         ({"class_order": " Labels "}, [(0, 1, 2), (3, 4), (5, 6)]),
         ({"class_order": "3,1,0,2"}, [(1, 3), (0, 2)]),
+        ({"class_order": [3, 1, 0, 2]}, [(1, 3), (0, 2)]),
+        ({"class_order": (3, "bee", np.int64(0), 2)}, [(1, 3), (0, 2)]),
+        ({"class_order": np.array([3, 1, 0, 2])}, [(1, 3), (0, 2)]),
         ({"class_order": "[3, 1, 0, 02]"}, [(1, 3), (0, 2)]),
         ({"class_order": "sea_lion, CAT,0,fox"}, [(2, 6), (0, 5)]),
         ({"class_order": ["fox", "ant", "eel", "bee", "cat"], "classes_per_task": 2}, [(0, 5), (1, 4)]),
@@ -115,7 +118,7 @@ def test_a_mistake_is_explained(fields, message):
 @pytest.mark.parametrize("method", ["ncm", "fed_coda"])
 def test_a_run_with_a_larger_first_task_learns_and_predicts_the_datas_own_labels(method, tmp_path):
     config, data = colour_config(method, scenario__first_task_classes=4), colours()
-    config.scenario.class_order = ["5", "1", "3", "2", "4", "0"]
+    config.scenario.class_order = [5, 1, 3, 2, 4, 0]
     result = c2.run(config, tmp_path, data=data)
     assert [task["classes"] for task in result.report["tasks"]] == [[1, 2, 3, 5], [0, 4]]
     assert result.report["accuracy"][0][0] > 90
@@ -137,6 +140,12 @@ def test_padding_a_task_to_the_size_of_the_first_does_not_change_what_it_learns(
         c2.run(colour_config("linear", **fields), tmp_path / order, data=data)
         logits.append(c2.load(tmp_path / order).logits(data.images)[:, [0, 4]])
     np.testing.assert_allclose(*logits, atol=1e-4)
+
+
+def test_an_unknown_class_is_refused_before_any_image_is_decoded(monkeypatch):
+    monkeypatch.delattr("c2prompt_jax.data.store.ImageStore.prepare")
+    with pytest.raises(c2.C2PromptError, match=r"Unknown class in scenario\.class_order: 'cat'"):
+        c2.run(colour_config("ncm", scenario__class_order="0,1,2,cat"), data=colours())
 
 
 def test_a_run_stored_without_the_fields_resumes(tmp_path):
@@ -164,7 +173,7 @@ def test_sweep_folders_keep_the_names_that_they_had_without_the_fields(tmp_path)
 
 
 def test_a_report_averages_the_seeds_of_each_order(tmp_path):
-    vary = {"scenario.class_order": ["seeded", ("5", "1", "3", "2")]}
+    vary = {"scenario.class_order": ["seeded", (5, 1, 3, 2)]}
     cells = c2.sweep(colour_config("ncm"), tmp_path, seeds=[0, 1], vary=vary, data=colours())
     drawn = [[task["classes"] for task in cell.result.report["tasks"]] for cell in cells]
     assert drawn[0] != drawn[2]

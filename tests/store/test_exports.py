@@ -12,7 +12,7 @@ from scipy.special import softmax
 
 import c2prompt_jax as c2
 from c2prompt_jax import cli
-from c2prompt_jax.backbone.attention_maps import Watched
+from c2prompt_jax.backbone.attention_maps import AttentionRecorder
 from c2prompt_jax.backbone.random import random_architecture, random_backbone
 from tests.colours import colour_config, colours
 from tests.pictures import encoded, picture, write_files
@@ -115,9 +115,11 @@ def test_attention_maps_against_numpy():
     def attention(queries, keys):
         return np.mean([softmax(queries[:, h] @ keys[:, h].T / 4, axis=1) for h in (slice(16), slice(16, 32))], axis=0)
 
-    watched, joined = Watched(backbone), np.vstack([hidden[0], prompt[0]])
-    watched.finish(hidden, 7, prompts={7: prompt})
-    watched.finish(hidden, 7, prefixes={7: prompt})
-    assert_agree(watched.maps[0][0], attention(projected(joined, "query"), projected(joined, "key"))[17:, 1:17].mean(0))
+    recorder, joined = AttentionRecorder(backbone), np.vstack([hidden[0], prompt[0]])
+    recorder.finish(hidden, 7, prompts={7: prompt})
+    recorder.finish(hidden, 7, prefixes={7: prompt})
+    assert_agree(
+        recorder.maps[0][0], attention(projected(joined, "query"), projected(joined, "key"))[17:, 1:17].mean(0)
+    )
     prefixed = np.vstack([prompt[0, :3], projected(hidden[0], "key")])
-    assert_agree(watched.maps[1][0], attention(projected(hidden[0], "query"), prefixed)[1:, :3].sum(1))
+    assert_agree(recorder.maps[1][0], attention(projected(hidden[0], "query"), prefixed)[1:, :3].sum(1))
