@@ -41,3 +41,9 @@ def pretrained():
             pytest.skip(f"{name} is not cached, and the Hub cannot be reached")
 
     return load
+
+
+@pytest.fixture
+def own_methods(monkeypatch):
+    """Forgets the methods that a test registers."""
+    monkeypatch.setattr("c2prompt_jax.methods.registry._USERS", {})

@@ -106,15 +106,6 @@ def pytree(cls: type[Class]) -> type[Class]:
     return jax.tree_util.register_dataclass(dataclass(frozen=True)(cls))
 
 
-def outputs_that_read(program: Any, inputs: list[int]) -> list[bool]:
-    """For each leaf that a traced function returns, whether it may depend on the given input leaves."""
-    reached = {id(program.jaxpr.invars[index]) for index in inputs}
-    for step in program.jaxpr.eqns:
-        if any(id(variable) in reached for variable in step.invars):
-            reached.update(map(id, step.outvars))
-    return [id(variable) in reached for variable in program.jaxpr.outvars]
-
-
 def for_each(count: int, tree: PyTree) -> PyTree:
     """Gives every leaf a leading axis of `count` equal rows, without copying it."""
     return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (count, *np.shape(leaf))), tree)

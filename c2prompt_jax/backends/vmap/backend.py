@@ -83,19 +83,24 @@ class VmapBackend:
 
     def _prepare_descent(self, job: Job, request: Minimise) -> Descent:
         """Also has the teacher judge every view once, where that is cheaper than asking it at every step."""
-        backbone = self.cache.frozen.backbone
-        unmasked = tracing.unmasked_tally(backbone, request)
+        unmasked = tracing.unmasked_leaves(job.backbone, request)
         descent: Descent = job.devices.put(replace(Descent.of(request), unmasked_tally=unmasked))
         is_cheaper = job.reads_pixels and job.execution.keeps_targets(
             request.recipe.epochs, request.variant is not None
         )
-        if is_cheaper and not tracing.teacher_varies(backbone, request):
+        if is_cheaper and not tracing.teacher_varies(job.backbone, request):
             job.tables |= self.cache.targets(descent, list(job.schedules), job.clients, request.unlabelled)
         return descent
 
 
+def _fold(job: Job, request: OverImages, combine: Callable[[PyTree, PyTree], PyTree] | None = None) -> Fold:
+    unmasked = () if combine else tracing.unmasked_leaves(job.backbone, request)
+    fold: Fold = job.devices.put(Fold(request.function, combine, unmasked))
+    return fold
+
+
 def _sum(job: Job, request: Sum) -> PyTree:
-    fold, totals = job.devices.put(Fold(request.function, request.combine)), None
+    fold, totals = _fold(job, request, request.combine), None
     for chunk, client, segments in job.chunks(job.execution.lanes):
         so_far = None
         for segment, feed in segments:
@@ -107,7 +112,7 @@ def _sum(job: Job, request: Sum) -> PyTree:
 
 
 def _pool(job: Job, request: Pool) -> PyTree:
-    fold, total = job.devices.put(Fold(request.function)), None
+    fold, total = _fold(job, request), None
     for _, client, segments in job.chunks(lanes=1):
         for segment, feed in segments:
             part = job.devices.fetch(job.run(steps.total, (fold, segment), (client, feed))[1])

@@ -106,7 +106,7 @@ class Evaluator:
         rows = getattr(plan.tasks[task], split) if self._tests or split != "test" else no_rows()
         told = [task, None][: 1 + task_free] if plan.task_known else [None]
         given = self.guess([(model, each) for each in told for model in models], rows)
-        without: list[Any] = given[len(models) :] or [None] * len(models)
+        without: list[Any] = [*given[len(models) :], *[None] * len(models)]
         return [
             Guesses(split, task, model.client, rows, *both)
             for model, *both in zip(models, given, without, strict=False)

@@ -37,8 +37,8 @@ class Job:
         self._request, self._cache, self._federation, self._report = request, cache, federation, report
         self._training = training = request if isinstance(request, Minimise) else None
         self._draws = training.draws if training else request.purpose
-        self.execution, self.devices = cache.execution, cache.execution.devices
-        self.reads_pixels = "query" not in self.execution.kept or tracing.reads_pixels(cache.frozen.backbone, request)
+        self.execution, self.devices, self.backbone = cache.execution, cache.execution.devices, cache.frozen.backbone
+        self.reads_pixels = "query" not in self.execution.kept or tracing.reads_pixels(self.backbone, request)
         if not self.reads_pixels:
             self.execution = self.execution.on_queries(self.execution.batch_size if training else None)
 

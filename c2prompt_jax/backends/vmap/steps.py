@@ -44,6 +44,7 @@ class Descent:
 class Fold:
     function: Callable[..., PyTree]
     combine: Callable[[PyTree, PyTree], PyTree] | None = field(default=None, metadata=STATIC)  # None adds.
+    unmasked: tuple[bool, ...] = field(default=(), metadata=STATIC)  # The leaves of a sum that would count padding.
 
     def join(self, first: tuple[Array, PyTree], second: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
         """Each is whether it covers any image, and a total. One that covers none has no say."""
@@ -85,10 +86,11 @@ def gradient(
         return jnp.stack(list((objective.combine(client.own, whole) or whole).values())).sum(), (weighted, tally)
 
     gradients, (terms, tally) = jax.grad(loss, has_aux=True)(params)
-    if any(descent.unmasked_tally):
-        of_padding = objective.terms(frozen.backbone, params, client.own, batch.only(feed.mask.argmin()[None]))[1]
-        counts = [is_unmasked * (~feed.mask).sum() for is_unmasked in descent.unmasked_tally]
-        tally = jax.tree.map(_less_padding, tally, of_padding, jax.tree.unflatten(jax.tree.structure(tally), counts))
+
+    def tally_of(examples: Array) -> PyTree:
+        return objective.terms(frozen.backbone, params, client.own, batch.only(examples))[1]
+
+    tally = _less_padding(tally, descent.unmasked_tally, tally_of, ~feed.mask)
     return gradients, (terms, tally)
 
 
@@ -156,11 +158,9 @@ def total(frozen: Frozen, tables: Tables, shared: tuple[Fold, Segment], own: tup
         return fold.join(so_far, evaluate(take(feed, at)))
 
     has_images, result = _over_batches(segment, feed, accumulate, _zeros(evaluate, take(feed, (0, 0))))
-    if fold.combine is None:
-        padding = ~feed.mask & feed.mask.any(-1, keepdims=True)
-        one_padded = take(feed, tuple(index[None] for index in jnp.unravel_index(padding.argmax(), padding.shape)))
-        result = jax.tree.map(partial(_less_padding, count=padding.sum()), result, evaluate(one_padded)[1])
-    return has_images, result
+    examples = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[3:]), feed)
+    padding = (~feed.mask & feed.mask.any(-1, keepdims=True)).ravel()  # A batch without any image was not added.
+    return has_images, _less_padding(result, fold.unmasked, lambda at: evaluate(take(examples, at))[1], padding)
 
 
 def join_totals(frozen: Frozen, tables: Tables, fold: Fold, totals: tuple[PyTree, PyTree]) -> PyTree:
@@ -196,11 +196,23 @@ def targets(frozen: Frozen, tables: Tables, descent: Descent, own: tuple[Client,
     return {name: table for name, table in said.items() if table is not None}
 
 
-def _less_padding(total: Array, of_one: Array, count: Array) -> Array:
-    """Takes out of a sum what `count` padded examples added to it. They are all alike, and add 0 if it is masked."""
-    if total.dtype == bool:
+def _less_padding(
+    total: PyTree, unmasked: tuple[bool, ...], part_of: Callable[[Array], PyTree], padding: Array
+) -> PyTree:
+    """Takes out of a sum what the examples marked as `padding`, which are all alike, added to its `unmasked` leaves.
+
+    One such example adds the difference between a batch of two of them and a batch of one.
+    """
+    if not any(unmasked):
         return total
-    return total - (count * jnp.where(jnp.isfinite(of_one), of_one, 0)).astype(total.dtype)
+
+    def corrected(leaf: Array, of_one: Array, of_two: Array, is_unmasked: bool) -> Array:
+        if not is_unmasked or leaf.dtype == bool:
+            return leaf
+        return leaf - (padding.sum() * jnp.nan_to_num(of_two - of_one, posinf=0, neginf=0)).astype(leaf.dtype)
+
+    parts = (part_of(padding.argmax().repeat(count)) for count in (1, 2))
+    return jax.tree.map(corrected, total, *parts, jax.tree.unflatten(jax.tree.structure(total), unmasked))
 
 
 def _zeros(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:

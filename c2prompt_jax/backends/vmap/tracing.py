@@ -4,19 +4,19 @@ Work that reads only queries needs no image to be loaded, and no room for the ba
 """
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import jax
 
 from c2prompt_jax.backbone.vit import Backbone
 from c2prompt_jax.backends.shapes import example_batch, one_client
-from c2prompt_jax.base.arrays import PyTree, outputs_that_read, used_inputs
+from c2prompt_jax.base.arrays import PyTree, used_inputs
 from c2prompt_jax.methods.objective import Batch
 from c2prompt_jax.methods.predictor import Predictor
 from c2prompt_jax.methods.requests import Minimise, OverImages
 
 _COSTLY = ("backbone", "pixels", "hidden", "views")
-_OF_AN_EXAMPLE = ("pixels", "hidden", "views", "query", "labels", "labelled", "keys")
 
 
 class _Trace:
@@ -30,15 +30,26 @@ class _Trace:
     def reads(self, *names: str) -> bool:
         return any(used and name in names for name, used in zip(self._inputs, used_inputs(self.program), strict=False))
 
-    def outputs_that_read(self, *names: str) -> list[bool]:
-        return outputs_that_read(self.program, [index for index, name in enumerate(self._inputs) if name in names])
+    def outputs_that_ignore(self, name: str) -> tuple[bool, ...]:
+        chosen = [index for index, each in enumerate(self._inputs) if each == name]
+        return tuple(not reads for reads in _outputs_that_read(self.program.jaxpr, chosen))
+
+
+def _outputs_that_read(jaxpr: Any, inputs: list[int]) -> list[bool]:
+    """Looks inside jitted calls. Any other operation's outputs are taken to read all its inputs."""
+    reached = {id(jaxpr.invars[index]) for index in inputs}
+    for step in jaxpr.eqns:
+        if given := [index for index, variable in enumerate(step.invars) if id(variable) in reached]:
+            is_call = step.primitive.name in ("jit", "pjit")
+            reads = _outputs_that_read(step.params["jaxpr"].jaxpr, given) if is_call else [True] * len(step.outvars)
+            reached.update(map(id, compress(step.outvars, reads)))
+    return [id(variable) in reached for variable in jaxpr.outvars]
 
 
 def reads_pixels(backbone: Backbone, request: OverImages | Minimise) -> bool:
     if isinstance(request, Minimise):
         return request.variant is not None or _trace_training(_terms, backbone, request).reads(*_COSTLY)
-    batch = example_batch(backbone.architecture, request.now.class_counts.shape[1])
-    return _Trace(_apply, backbone, batch, request.function, one_client(request.own)).reads(*_COSTLY)
+    return _trace_pass(backbone, request).reads(*_COSTLY)
 
 
 def predictor_reads_pixels(backbone: Backbone, predictor: Predictor, task: int | None) -> bool:
@@ -51,11 +62,17 @@ def teacher_varies(backbone: Backbone, request: Minimise) -> bool:
     return _trace_training(_teach, backbone, request).reads("key", "keys", "step", "views")
 
 
-def unmasked_tally(backbone: Backbone, request: Minimise) -> tuple[bool, ...]:
-    """For each leaf of the objective's tally, whether it depends on the examples but ignores their mask."""
-    trace = _trace_training(_tally, backbone, request)
-    pairs = zip(trace.outputs_that_read(*_OF_AN_EXAMPLE), trace.outputs_that_read("mask"), strict=True)
-    return tuple(of_examples and not masked for of_examples, masked in pairs)
+def unmasked_leaves(backbone: Backbone, request: OverImages | Minimise) -> tuple[bool, ...]:
+    """For each leaf of a function's result or an objective's tally, whether it ignores `batch.mask`."""
+    trace = (
+        _trace_training(_tally, backbone, request) if isinstance(request, Minimise) else _trace_pass(backbone, request)
+    )
+    return trace.outputs_that_ignore("mask")
+
+
+def _trace_pass(backbone: Backbone, request: OverImages) -> _Trace:
+    batch = example_batch(backbone.architecture, request.now.class_counts.shape[1])
+    return _Trace(_apply, backbone, batch, request.function, one_client(request.own))
 
 
 def _trace_training(function: Callable[..., PyTree], backbone: Backbone, request: Minimise) -> _Trace:
