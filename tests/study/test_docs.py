@@ -36,7 +36,13 @@ def test_a_pages_code_runs(page, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "flag"), [("confidence_rule", "aggregator.own=0.9"), ("adapter_method", "method.rank=8")]
+    ("name", "flag"),
+    [
+        ("confidence_rule", "aggregator.own=0.9"),
+        ("adapter_method", "method.rank=8"),
+        ("lora_method", "method.rank=8"),
+        ("replay_method", "method.exemplars=40"),
+    ],
 )
 def test_an_example_runs_from_the_command_line(name, flag):
     assert cli.main([f"--config={ROOT}/examples/{name}.py", f"--config.{flag}"]) == 0
