@@ -68,7 +68,7 @@ def blend(rule: Aggregator, own: Probability | Callable[[Array], Array] = 0.5) -
 
 @built_in
 def schedule(rules: Mapping[int, Aggregator]) -> Rule:
-    """Each rule applies from the round that is its key, until the next. It keeps its state while it waits.
+    """Each rule applies from the round that is its key until the next key, and keeps its state in between.
 
     >>> from c2prompt_jax.aggregation import class_aware, keep_own
     >>> late = schedule({0: keep_own(), 3: class_aware()})
@@ -138,7 +138,7 @@ def _joined(links: list[Rule], update: Callable[..., Step], bits: Callable[[int]
 
 
 def _merged(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """A name that is taken gets the position of its rule."""
+    """A name that an earlier rule has used gets the later rule's position as a suffix."""
     merged: dict[str, Any] = {}
     for index, part in enumerate(parts):
         merged |= {f"{name}_{index}" if name in merged else name: value for name, value in part.items()}
@@ -146,5 +146,5 @@ def _merged(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _without_weights(diagnostics: Diagnostics) -> Diagnostics:
-    """A part's weights are not those of the whole."""
+    """An inner rule's mixing weights do not describe the combined rule, so they are not reported."""
     return {name: value for name, value in diagnostics.items() if name != "weights"}

@@ -1,4 +1,4 @@
-"""What the equations share: array types, the legend of axis letters, and full-precision arithmetic.
+"""Array types, the legend of axis letters, and full-precision arithmetic.
 
 B examples        S tokens of a sequence    D the backbone's width
 K clients         T, U tasks                M components of all clients

@@ -97,7 +97,7 @@ def use_compilation_cache(runtime: RuntimeSettings) -> None:
 
 
 def release_compiled_programs() -> None:
-    """Drops those of earlier runs once they are many.
+    """Drops the compiled programs of earlier runs once they are many.
 
     A run's programs for the CPU hold thousands of memory maps, and a process that has none left aborts.
     """

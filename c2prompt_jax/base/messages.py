@@ -77,7 +77,7 @@ def notes_so_far() -> list[str]:
 
 
 def keep_only_notes(notes: list[str]) -> None:
-    """Withdraws from the results those of an attempt that was given up."""
+    """Drops all other notes from the results, since they come from an attempt that was given up."""
     if listening := _audience.get():
         listening.notes[:] = notes
 

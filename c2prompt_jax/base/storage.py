@@ -74,7 +74,7 @@ def complete(partial: Path, path: Path) -> None:
 
 
 def stale_partial_files(folder: Path, seconds: float, name: str = "*") -> list[Path]:
-    """Those that nobody has written to for so long, the largest first. A younger one may be another job's."""
+    """The partial files not written to for `seconds`, the largest first. A younger one may be another job's."""
     sizes = {}
     for file in folder.glob(f".{name}.*.partial"):
         with suppress(FileNotFoundError):

@@ -25,7 +25,9 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--task", type=int, help="choose only among this task's classes, as numbered in results.json")
     parser.add_argument("--top", type=int, default=3, help="classes for each image (default: 3)")
     parser.add_argument("--format", type=str.lower, choices=_WRITERS, default="text")
-    parser.add_argument("--client", type=int, help="whose model, for a run with federation.mode=alone")
+    parser.add_argument(
+        "--client", type=int, help="whose model, under federation.mode=alone or a method that personalises"
+    )
     add_model_flags(parser)
     refuse_several_runs(arguments)
     flags = parser.parse_intermixed_args(arguments)

@@ -80,7 +80,7 @@ class Experiment:
 
 
 def settings_for(config: ConfigDict | Mapping[str, Any], aggregator: Aggregator | None, data: Data) -> Settings:
-    """A config's settings, with the arguments that take the place of some."""
+    """A config's settings, in which a given `aggregator` and `data` take the place of its rule and its dataset."""
     settings = resolve(config)
     if aggregator is not None:
         as_rule(aggregator)

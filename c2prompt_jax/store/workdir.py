@@ -12,10 +12,11 @@ import jax
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.messages import some
 from c2prompt_jax.base.settings import Settings
-from c2prompt_jax.base.storage import atomically, local_path, locked
+from c2prompt_jax.base.storage import local_path, locked
 from c2prompt_jax.config.fingerprints import require_same_owner
-from c2prompt_jax.store import identity, required_keys, results
-from c2prompt_jax.store.checkpoints import Checkpoints, require_known_format
+from c2prompt_jax.store import identity
+from c2prompt_jax.store.checkpoints import Checkpoints
+from c2prompt_jax.store.documents import read_document, write_document
 
 LOSSES_FORMAT = 1
 
@@ -55,7 +56,7 @@ class Workdir:
     def manifest(self) -> dict[str, Any] | None:
         if self._manifest_file.exists():
             try:
-                return _read(self._manifest_file, identity.FORMAT, required_keys.MANIFEST)
+                return read_document(self._manifest_file)
             except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
                 raise C2PromptError(
                     f"{self._manifest_file} is damaged. Restore it, or use a new work directory."
@@ -95,7 +96,7 @@ class Workdir:
     def results(self) -> dict[str, Any] | None:
         """None if they are absent or damaged, since the last checkpoint gives them again."""
         try:
-            return _read(self.results_file, results.FORMAT, required_keys.RESULTS)
+            return read_document(self.results_file)
         except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
             return None
 
@@ -140,15 +141,6 @@ class Workdir:
             )
 
 
-def _read(file: Path, known_format: int, required: dict[str, Any]) -> dict[str, Any]:
-    document: dict[str, Any] = json.loads(file.read_bytes())
-    require_known_format(document, known_format, file)
-    if missing := required_keys.first_missing(document, required):
-        raise KeyError(missing)
-    return document
-
-
 def _write(file: Path, document: dict[str, Any]) -> None:
     if jax.process_index() == 0:
-        with atomically(file) as partial:
-            partial.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n")
+        write_document(file, document)

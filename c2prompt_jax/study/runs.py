@@ -15,13 +15,9 @@ from c2prompt_jax.config import experiment_fields, resolve_stored
 from c2prompt_jax.methods.registry import is_users
 from c2prompt_jax.methods.requests import TRAINING
 from c2prompt_jax.scenarios.timeline import Timeline
-from c2prompt_jax.store import identity, required_keys, results
-from c2prompt_jax.store.checkpoints import require_known_format
+from c2prompt_jax.store.documents import CELL_FILE, FORMATS, MissingKeyError, read_document
 from c2prompt_jax.store.workdir import Workdir
-from c2prompt_jax.study import sweeps
 
-_FORMATS = {"results.json": results.FORMAT, "experiment.json": identity.FORMAT, sweeps.CELL_FILE: sweeps.FORMAT}
-_REQUIRED = {"results.json": required_keys.RESULTS, "experiment.json": required_keys.MANIFEST}
 _DAMAGED_FILE_ERRORS = (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError)
 
 
@@ -58,7 +54,7 @@ def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
         path = local_path(given, "A run").resolve()
         if not path.exists():
             raise C2PromptError(f"{given} does not exist.")
-        found = list(_run_folders(path.parent if path.name in _FORMATS else path))
+        found = list(_run_folders(path.parent if path.name in FORMATS else path))
         if not found:
             raise C2PromptError(f"{given} holds no run: no folder in it has a results.json or an experiment.json.")
         folders |= dict.fromkeys(found)
@@ -69,7 +65,7 @@ def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
 def _run_folders(root: Path) -> Iterator[Path]:
     seen = set()
     for folder, subfolders, names in os.walk(root, followlinks=True):
-        is_run, is_new = not _FORMATS.keys().isdisjoint(names), (real := Path(folder).resolve()) not in seen
+        is_run, is_new = not FORMATS.keys().isdisjoint(names), (real := Path(folder).resolve()) not in seen
         skipped = ("checkpoints", "references", "kept", "records") if is_run else ("__MACOSX",)
         subfolders[:] = sorted(name for name in subfolders if is_new and name[0] != "." and name not in skipped)
         seen.add(real)
@@ -80,15 +76,13 @@ def _run_folders(root: Path) -> Iterator[Path]:
 def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Any], str]:
     stored: dict[str, Any] = {}
     fields, problem = dict[str, Any](), None
-    for name in (name for name in _FORMATS if (folder / name).exists()):
+    for name in (name for name in FORMATS if (folder / name).exists()):
         try:
-            document = json.loads((folder / name).read_bytes())
-            require_known_format(document, _FORMATS[name], folder / name)
-            if missing := required_keys.first_missing(document, _REQUIRED.get(name)):
-                raise C2PromptError(f"{name} is damaged: it lacks {missing}")
-            document = _with_readable_text(document)
+            document = _with_readable_text(read_document(folder / name))
             fields = fields or _fields_with_defaults(document)
             stored[name] = document
+        except MissingKeyError as error:
+            problem = problem or f"{name} is damaged: it lacks {error.args[0]}"
         except C2PromptError as error:
             problem = problem or str(error)
         except _DAMAGED_FILE_ERRORS:
@@ -99,7 +93,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Any], str]:
     if manifest := stored.get("experiment.json"):
         done = max(Workdir(folder).checkpoints.rounds(), default=0)
         status = f"unfinished: {done} of {Timeline.from_dict(manifest['timeline']).rounds} rounds"
-    if reason := stored.get(sweeps.CELL_FILE, {}).get("error"):
+    if reason := stored.get(CELL_FILE, {}).get("error"):
         status = f"failed: {reason.splitlines()[0]}"
     return fields, {}, problem or status
 

@@ -1,7 +1,6 @@
 """Methods × seeds × values of any config fields, each in a work directory of its own."""
 
 import inspect
-import json
 import math
 import os
 import re
@@ -20,7 +19,6 @@ from c2prompt_jax.base.errors import C2PromptError, first_line
 from c2prompt_jax.base.machine import plain_failures
 from c2prompt_jax.base.messages import audience, say
 from c2prompt_jax.base.reuse import reusing
-from c2prompt_jax.base.storage import atomically
 from c2prompt_jax.config import digest_of, fields_in, flatten, get_config, resolve, set_field
 from c2prompt_jax.config.fingerprints import describe_choice, describe_method
 from c2prompt_jax.config.resolving import method_name
@@ -29,11 +27,10 @@ from c2prompt_jax.runner.experiment import IN_MEMORY, Data, settings_for
 from c2prompt_jax.runner.preparation import check_data_settings
 from c2prompt_jax.runner.results import Result
 from c2prompt_jax.runner.run import run
+from c2prompt_jax.store.documents import CELL_FILE, write_cell
 from c2prompt_jax.store.workdir import InUseError, Workdir
 from c2prompt_jax.study.method_files import MethodLoader, names_a_file
 
-FORMAT = 1
-CELL_FILE = "cell.json"
 _MOST_CELLS = 10_000
 
 Source: TypeAlias = str | os.PathLike[str] | ConfigDict | Callable[..., ConfigDict]
@@ -262,6 +259,5 @@ def _run_cell(cell: Cell, data: Data, callback: Callable[..., Any] | None) -> Ce
 
 def _write_cell(cell: Cell, data: Data) -> None:
     """Writes `cell.json`, from which a report learns of a run that has not started or has failed."""
-    content = {"format": FORMAT, "config": settings_for(cell.config, None, data).to_dict(), "error": cell.error}
-    with plain_failures(), atomically(cell.workdir / CELL_FILE) as unfinished:
-        unfinished.write_text(json.dumps(content, indent=1) + "\n")
+    with plain_failures():
+        write_cell(cell.workdir, settings_for(cell.config, None, data).to_dict(), cell.error)

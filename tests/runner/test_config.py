@@ -20,7 +20,7 @@ def parse(*arguments):
     return parse_with_config(parser, list(arguments))[1]
 
 
-@pytest.mark.parametrize("name"())
+@pytest.mark.parametrize("name", shipped_names())
 def test_every_config_loads_under_every_method_and_survives_json(name):
     for method in methods.NAMES:
         settings = resolve(c2.get_config(name, method))

@@ -72,6 +72,20 @@ def test_format_2_is_forked_replayed_and_exported(second):
         )
 
 
+def test_format_3_resumes_with_its_clients_memory(tmp_path):
+    workdir = shutil.copytree(ROOT / "tests/samples/workdir-format-3", tmp_path / "run")
+    stored, predictions = json.loads((workdir / "results.json").read_text()), (workdir / "predictions.csv").read_text()
+    assert c2.run(stored["config"], workdir).report == stored
+    for name in ("results.json", "predictions.csv"):
+        (workdir / name).unlink()
+    shutil.rmtree(workdir / "checkpoints/round-0002")
+    resumed = c2.run(stored["config"], workdir).report
+    assert resumed["rounds"][1]["loss"] == pytest.approx(stored["rounds"][1]["loss"], rel=1e-4)
+    assert (resumed["client_accuracy"], resumed["notes"]) == (stored["client_accuracy"], [])
+    assert (workdir / "predictions.csv").read_text() == predictions
+    assert c2.Recording(workdir).replay(None, 0).by_task == stored["accuracy"][0]
+
+
 def test_format_1_is_continued(workdir):
     config = json.loads((workdir / "results.json").read_text())["config"]
     result = c2.run(config | {"seed": 1, "origin": {"workdir": str(workdir)}, "evaluation": {}})
@@ -81,17 +95,19 @@ def test_format_1_is_continued(workdir):
 @pytest.mark.parametrize(
     ("method", "names"),
     [
-        ("fed_l2p", "pool-K pool-P heads-bias heads-weight uses past_uses"),
+        ("fed_l2p", "pool-K pool-P heads-bias heads-weight past_uses uses"),
         ("fed_dual", "prompts-K prompts-P prompts-shared heads-bias heads-weight"),
         ("fed_cprompt", "pool-A pool-K pool-P heads-bias heads-weight phase_pool-A phase_pool-K phase_pool-P"),
         ("linear", "bias weight"),
         (
             "c2prompt_plus",
             "pool-A pool-K pool-P heads-bias heads-weight signatures covered relations trained_relations self_relation "
-            "class_moments-mean class_moments-variance class_moments-images compensation scatter",
+            "class_moments-mean class_moments-variance class_moments-images scatter compensation",
         ),
         ("ridge", "statistics-gram statistics-images statistics-sums head-bias head-weight"),
     ],
 )
 def test_the_names_of_a_methods_arrays_are_part_of_the_format(method, names):
-    assert list(named_leaves(c2.Simulation(colour_config(method), data=colours()).init().method)) == names.split()
+    """The state's come first, and then those of the clients' memory."""
+    state = c2.Simulation(colour_config(method), data=colours()).init()
+    assert [*named_leaves(state.method), *named_leaves(state.clients)] == names.split()

@@ -17,7 +17,7 @@ from c2prompt_jax.base.settings import RuntimeSettings, TrainSettings
 from c2prompt_jax.scenarios.plan import Plan
 
 _PROMPT_TOKENS = 32  # An allowance for what a method adds to the sequence.
-_KEPT_SHARE, _WORKING_SHARE, _CLIENT_SHARE = 0.35, 0.45, 0.2  # Of a device's memory, less the weights.
+_KEPT_SHARE, _WORKING_SHARE, _CLIENT_SHARE = 0.35, 0.45, 0.2  # Shares of a device's memory, less the weights.
 _TRAINED_COPIES = 9  # The start, two gradients, and the parameters with Adam's two moments before and after a call.
 _MOST_LANES, _MOST_STEPS, _MOST_TEST_IMAGES = 64, 16, 256
 _CPU_ACTIVATIONS = 2**21  # Tokens times width in one pass. Past this a CPU gains nothing, and leaves its caches.
