@@ -52,7 +52,7 @@ class Replay(methods.Method):
 
     def train(self, head, now, clients):
         objective, own = ReplayObjective(self.federation.seen_classes(now)), methods.Memory("exemplars")
-        uploads, _ = methods.train_shared(objective, head, None, self.federation, now, clients, own)
+        uploads, _ = methods.train_copies(objective, head, self.federation, now, clients, own)
         return head, uploads
 
     def commit(self, head, now, uploads):

@@ -11,7 +11,7 @@ from c2prompt_jax.base.arrays import PyTree, for_each, take
 from c2prompt_jax.base.errors import C2PromptError, unknown
 from c2prompt_jax.methods.interface import Method
 from c2prompt_jax.methods.markers import Drawn, Keep, Memory, PerPhase, Rows
-from c2prompt_jax.methods.requests import Backend, Evaluate, Reply, Request, Send
+from c2prompt_jax.methods.requests import Backend, Evaluate, Reply, Request, Send, Trained
 
 Entries = dict[str, PyTree]  # By name, with the client axis first.
 
@@ -52,7 +52,7 @@ class WithMemory:
             reply = Reply(by_client["own"], request.who)
         else:
             reply = self.backend.answer(replace(request, **shared, **by_client, keep=None))
-        return reply._replace(values=self._keep(request.keep, reply)) if request.keep else reply
+        return reply._replace(values=self._keep(request.keep, reply.values, request.who)) if request.keep else reply
 
     def _shared_value(self, leaf: Any) -> PyTree:
         if isinstance(leaf, Memory):
@@ -77,10 +77,17 @@ class WithMemory:
             drawn[client] = leaf.draw(leaf.positions[client])
         return drawn
 
-    def _keep(self, keep: Keep, reply: Reply) -> PyTree:
-        """Returns what the clients send."""
-        old, who = _entry(self.entries, keep.name), reply.answered
-        new, sent = jax.vmap(keep.update)(old, reply.values)
+    def _keep(self, keep: Keep, result: PyTree, who: np.ndarray) -> PyTree:
+        """Returns what the clients send. As ever, those who take no part yield zeros and keep their params."""
+        old, rows = _entry(self.entries, keep.name), np.flatnonzero(who)
+        own = () if keep.own is None else (jax.tree.map(lambda leaf: self._own_value(leaf, who), keep.own),)
+        # If nobody takes part, the first client gives the shapes.
+        new, sent = jax.vmap(keep.update)(*take((old, result, *own), rows if len(rows) else slice(1)))
+        if isinstance(result, Trained) and not isinstance(sent, Trained):
+            raise C2PromptError(
+                f"The update of Keep({keep.name!r}) must give the new entry and a Trained, such as "
+                "trained._replace(tally=None)."
+            )
         had, given = (jax.tree.map(lambda leaf: list(leaf.shape[1:]), tree) for tree in (old, new))
         if str(had) != str(given):
             raise C2PromptError(
@@ -89,15 +96,24 @@ class WithMemory:
             )
 
         def written(before: np.ndarray, after: jax.Array) -> np.ndarray:
-            rows = np.array(before)
-            rows[who] = np.asarray(after)[who]
-            return rows
+            whole = np.array(before)
+            whole[rows] = np.asarray(after)[: len(rows)]
+            return whole
 
+        def as_sent(path: Any, leaf: jax.Array) -> np.ndarray:
+            shape = (len(who), *leaf.shape[1:])
+            return written(
+                untouched[path] if np.shape(untouched.get(path, ())) == shape else np.zeros(shape, leaf.dtype), leaf
+            )
+
+        untouched = dict(jax.tree.leaves_with_path(result._replace(tally=None))) if isinstance(result, Trained) else {}
         self.entries = self.entries | {keep.name: jax.tree.map(written, old, new)}
-        return sent
+        return jax.tree.map_with_path(as_sent, sent)
 
 
 def _entry(entries: Entries, name: str) -> PyTree:
+    if entries is None:
+        raise C2PromptError("This state lacks the clients' memory. Change a state with state._replace(method=...).")
     if not entries:
         raise C2PromptError(f"Clients have no memory. Declare the entry {name!r} in initial_client_memory.")
     if name not in entries:

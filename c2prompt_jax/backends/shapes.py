@@ -16,20 +16,20 @@ from c2prompt_jax.methods.objective import Batch
 from c2prompt_jax.methods.requests import Map, Mapped, Minimise, OverImages, Pool, Reply, Request, Trained
 
 
-def example_batch(shape: Architecture, classes: int, views: int = 0) -> Batch:
-    """The shapes of a batch of one image, to trace a function with."""
+def example_batch(shape: Architecture, classes: int, size: int, views: int = 0) -> Batch:
+    """The shapes of a batch of `size` images, to trace a function with."""
     image, key = (shape.image_size, shape.image_size, 3), _key_type()
     columns: Any = {
-        "pixels": Shape((1, *image), np.float32),
-        "hidden": Shape((1, shape.tokens, shape.width), np.float32),
-        "query": Shape((1, shape.width), np.float32),
-        "labels": Shape((1,), np.int32),
-        "mask": Shape((1,), bool),
+        "pixels": Shape((size, *image), np.float32),
+        "hidden": Shape((size, shape.tokens, shape.width), np.float32),
+        "query": Shape((size, shape.width), np.float32),
+        "labels": Shape((size,), np.int32),
+        "mask": Shape((size,), bool),
         "class_mask": Shape((classes,), bool),
         "classes": Shape((classes,), np.int32),
-        "labelled": Shape((1,), bool),
-        "views": Shape((1, views, *image), np.float32) if views else None,
-        "keys": Shape((1,), key),
+        "labelled": Shape((size,), bool),
+        "views": Shape((size, views, *image), np.float32) if views else None,
+        "keys": Shape((size,), key),
         "key": Shape((), key),
         "step": Shape((), np.int32),
     }
@@ -80,7 +80,9 @@ class ShapesBackend:
 
     def _shapes(self, function: Callable[[Backbone, PyTree, Batch], PyTree], own: PyTree, views: int = 0) -> PyTree:
         backbone = self.federation.backbone
-        batch = example_batch(backbone.architecture, self.federation.class_mask.shape[1], views)
+        batch = example_batch(
+            backbone.architecture, self.federation.class_mask.shape[1], self.federation.train.batch_size, views
+        )
         return jax.eval_shape(function, backbone, one_client(own), batch)
 
 

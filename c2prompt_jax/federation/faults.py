@@ -7,7 +7,7 @@ import numpy as np
 
 from c2prompt_jax.base.arrays import Array, PyTree
 from c2prompt_jax.base.settings import FederationSettings
-from c2prompt_jax.methods.requests import Backend, Minimise, Reply, Request, Trained, is_training
+from c2prompt_jax.methods.requests import Backend, Minimise, Pool, Reply, Request, Trained, is_training
 
 
 @dataclass
@@ -36,6 +36,8 @@ class WithFaults:
             weights = np.where(arriving, request.update_weights * scales, 0)
             reply = self.backend.answer(replace(request, update_weights=weights))
             return reply._replace(answered=reply.answered & arriving)
+        if isinstance(request, Pool):  # The server could not take a lost part out of the total again.
+            request = replace(request, who=request.who & self.delivering)
         reply = self.backend.answer(request)
         faulty = {client: scales[client] for client in np.flatnonzero((scales != 1) & request.who).tolist()}
         if faulty and isinstance(request, Minimise) and isinstance(trained := reply.values, Trained):

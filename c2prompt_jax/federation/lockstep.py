@@ -18,7 +18,7 @@ from jax.tree_util import Partial
 
 from c2prompt_jax.base.arrays import Array, PyTree, for_each, pytree, take
 from c2prompt_jax.methods.objective import Batch, Objective
-from c2prompt_jax.methods.requests import Backend, Minimise, Pool, Reply, Request
+from c2prompt_jax.methods.requests import Backend, Minimise, Pool, Reply, Request, is_averaged
 from c2prompt_jax.scenarios.timeline import Timeline
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ class _PausedRound:
 
 
 def _is_reduced(request: Request) -> bool:
-    return isinstance(request, Pool) or (isinstance(request, Minimise) and request.update_weights is not None)
+    return isinstance(request, Pool) or is_averaged(request)
 
 
 def _kind_of(request: Request) -> list[Any]:

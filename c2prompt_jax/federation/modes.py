@@ -3,20 +3,21 @@
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+import jax
 import numpy as np
 
 from c2prompt_jax import methods
 from c2prompt_jax.backbone.vit import Backbone
 from c2prompt_jax.backends.journal import Journal
 from c2prompt_jax.backends.memory import personalised
-from c2prompt_jax.base.arrays import Array, PyTree
+from c2prompt_jax.base.arrays import Array
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.settings import FederationSettings, Settings
 from c2prompt_jax.federation import lockstep
 from c2prompt_jax.federation.server import Outcome, Server
 from c2prompt_jax.federation.state import RunState, joined, separated
 from c2prompt_jax.inference.trained import TrainedModel
-from c2prompt_jax.methods import Federation, Method
+from c2prompt_jax.methods import Federation, Memory, Method
 from c2prompt_jax.methods.requests import Backend
 from c2prompt_jax.scenarios.plan import Plan, Task, join, no_rows
 from c2prompt_jax.scenarios.timeline import Timeline
@@ -31,10 +32,18 @@ class Member:
     own_tasks: np.ndarray  # [J, T] by phase, the task of `timeline` that last trained each of the run's, or -1
     client: int | None = None  # If it is one client alone.
 
-    def model(self, state: PyTree, number: int) -> TrainedModel:
-        now = self.timeline.round(number)
-        predictor = self.method.predictor(state, now)
-        return TrainedModel(predictor, self.timeline, number, self.own_tasks[now.phase], self.client)
+    def model(self, state: RunState, personal: bool) -> TrainedModel:
+        """With `personal`, any personal model of its only client takes the place of the server's."""
+        now = self.timeline.round(state.rounds_done - 1)
+        if personal and (own := self.method.personal_predictor(state.method, now)) is not None:
+            predictor = personalised(own, state.clients, 0)
+        else:
+            predictor = self.method.predictor(state.method, now)
+        if any(isinstance(leaf, Memory) for leaf in jax.tree.leaves(predictor)):
+            raise C2PromptError(
+                "The server's predictor cannot read a client's Memory. Give that as personal_predictor."
+            )
+        return TrainedModel(predictor, self.timeline, now.number, self.own_tasks[now.phase], self.client)
 
 
 @dataclass(frozen=True)
@@ -87,10 +96,10 @@ class Federated:
         """After the state's last round. A client alone has no model before it has had an image."""
         number = state.rounds_done - 1
         pairs, phase = zip(self.members, self.separated(state), strict=True), number // self.timeline.rounds_per_phase
-        return [member.model(own.method, number) for member, own in pairs if member.own_tasks[phase].max() >= 0]
+        return [member.model(own, bool(self.bound)) for member, own in pairs if member.own_tasks[phase].max() >= 0]
 
     def personal_predictor(self, state: RunState) -> methods.Predictor | None:
-        """With `Memory` in it. Under a bound, the run's clients have no memory."""
+        """With `Memory` in it. None under a bound, whose models are already its clients' own."""
         now = self.timeline.round(state.rounds_done - 1)
         return None if self.bound else self.method.personal_predictor(state.method, now)
 
@@ -104,6 +113,14 @@ class Federated:
         if state.clients is None:
             raise C2PromptError("An export holds nothing of a client's memory. Load the work directory instead.")
         return [*models, models[0]._replace(predictor=personalised(personal, state.clients, client), client=client)]
+
+    def require_shared_model(self, state: RunState) -> None:
+        """For an export, which holds nothing of a client's memory."""
+        member, own = self.members[0], self.separated(state)[0]
+        if self.bound and member.method.personal_predictor(own.method, member.timeline.round(own.rounds_done - 1)):
+            raise C2PromptError(
+                "This run's model is in a client's memory, which is never exported. Load the run itself."
+            )
 
     def matrices(self, state: RunState) -> dict[str, Array]:
         return self.method.matrices(state.method) if self.aggregates else {}

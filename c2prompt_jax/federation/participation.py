@@ -9,6 +9,7 @@ from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.seeds import random_for
 from c2prompt_jax.base.settings import FederationSettings
 from c2prompt_jax.scenarios.plan import Plan, Task
+from c2prompt_jax.scenarios.rounds import Round
 
 
 class Attendance(NamedTuple):
@@ -65,3 +66,13 @@ def _attended(task: Task, joins: tuple[int, ...], leaves: tuple[int, ...]) -> Ta
     firsts, lasts = zip(*spans.values(), strict=True)
     train = {client: task.train[client] for client in spans}
     return replace(task, first_phase=min(firsts), last_phase=max(lasts), train=train, spans=spans)
+
+
+def first_sampled(settings: FederationSettings, seed: int, now: Round, active: np.ndarray) -> np.ndarray:
+    """The clients of the round `now` that no earlier round of its phase has sampled, out of the phase's `active`."""
+    first = now.active.copy()
+    for number in range(now.number - now.in_phase, now.number):
+        if not first.any():
+            break
+        first &= ~attendance(settings, seed, number, active).sampled
+    return first

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from c2prompt_jax.aggregation.interface import has_prompts_and_head
+from c2prompt_jax.aggregation.interface import has_prompts_and_head, prompts_and_head
 from c2prompt_jax.base.arrays import PyTree
 from c2prompt_jax.methods.requests import Backend, Minimise, Reply, Request, Trained, is_training
 
 
 class Record(NamedTuple):
-    """Its field names are keys of the stored format. Trained params are always a dict of `prompts` and `head`."""
+    """Its field names are keys of the stored format."""
 
     state: PyTree  # The method's, as training started.
     trained: Trained | None  # Before any fault.
@@ -29,13 +29,17 @@ class Recorder:
     def answer(self, request: Request) -> Reply:
         if not (isinstance(request, Minimise) and is_training(request)):
             return self.backend.answer(request)
-        is_named = has_prompts_and_head(request.params)
         if self.replayed is None:
             reply = self.backend.answer(request)
-            params = reply.values.params if is_named else {"prompts": reply.values.params, "head": None}
-            self.results.append(reply.values._replace(params=params))
+            self.results.append(reply.values._replace(params=as_recorded(reply.values.params)))
             return reply
         trained = [self.replayed.trained, *self.replayed.trained_later][len(self.results)]
         assert trained is not None
         self.results.append(trained)
-        return Reply(trained if is_named else trained._replace(params=trained.params["prompts"]), request.who)
+        params = trained.params if has_prompts_and_head(request.params) else prompts_and_head(trained.params)[0]
+        return Reply(trained._replace(params=params), request.who)
+
+
+def as_recorded(params: PyTree) -> PyTree:
+    """In the two parts that a rule sees, which is how every format has stored them."""
+    return params if has_prompts_and_head(params) else {"prompts": params, "head": None}

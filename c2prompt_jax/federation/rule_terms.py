@@ -12,6 +12,7 @@ from c2prompt_jax.aggregation import ClientModel, Rule
 from c2prompt_jax.aggregation.interface import has_prompts_and_head, prompts_and_head
 from c2prompt_jax.base.arrays import STATIC, Array, PyTree, pytree, where_rows
 from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.methods.markers import Memory
 from c2prompt_jax.methods.objective import Batch, Objective
 from c2prompt_jax.methods.requests import Backend, Minimise, Reply, Request, Sum, is_training
 
@@ -96,10 +97,22 @@ class WithRule:
         asked = {name: getattr(request, name) for name in ("now", "who", "unlabelled")}
         function = Partial(_answer_requests, penalised)
         answers = self.backend.answer(
-            Sum(purpose="requests", function=function, own=(reply.values.params, own), **asked)
+            Sum(
+                purpose="requests",
+                function=function,
+                own=(_with_kept_parts(reply.values.params, request.params), own),
+                **asked,
+            )
         )
         self.statistics = _by_client(~request.who, self.statistics, answers.values)
         return reply._replace(statistics=answers.values)
+
+
+def _with_kept_parts(sent: PyTree, start: PyTree) -> PyTree:
+    """A client's whole trained model: what it sent, and the `Memory` of any part that stayed with it."""
+    if not any(isinstance(leaf, Memory) for leaf in jax.tree.leaves(start)):
+        return sent
+    return jax.tree.map(lambda before, after: before if after is None else after, start, sent)
 
 
 def _by_client(keeps_earlier: np.ndarray, earlier: PyTree, latest: PyTree) -> PyTree:

@@ -20,7 +20,7 @@ from c2prompt_jax.base.errors import C2PromptError, first_line
 from c2prompt_jax.base.settings import FederationSettings
 from c2prompt_jax.config.fingerprints import is_users_file
 from c2prompt_jax.federation.faults import WithFaults
-from c2prompt_jax.federation.participation import attendance
+from c2prompt_jax.federation.participation import attendance, first_sampled
 from c2prompt_jax.federation.recorder import Record, Recorder
 from c2prompt_jax.federation.rule_terms import WithRule
 from c2prompt_jax.federation.state import RunState
@@ -43,7 +43,7 @@ class Outcome:
 
 
 class Rehearsal(NamedTuple):
-    """Stand-ins with the shapes of every round's local training."""
+    """Stand-ins with the shapes of a round's local training."""
 
     uploads: Uploads
     record: Record
@@ -78,8 +78,8 @@ class Server:
             raise C2PromptError(_explain(error, uploads)) from error
         return state._replace(rule=rule_state)
 
-    def rehearse(self) -> Rehearsal:
-        state, now, shapes = self.method.init(), self.timeline.round(0), ShapesBackend(self.method.federation)
+    def rehearse(self, number: int = 0) -> Rehearsal:
+        state, now, shapes = self.method.init(), self.timeline.round(number), ShapesBackend(self.method.federation)
         recorder = Recorder(WithMemory(shapes, initial_memory(self.method)))
         healthy = replace(self, participation=FederationSettings())
         uploads = healthy._train(state, now, now.active, recorder, Journal())[1]
@@ -94,7 +94,9 @@ class Server:
     def change_phase(self, state: RunState, backend: Backend, journal: Journal) -> RunState:
         """Ends the last phase, if there was one, and starts the next."""
         number, method_state, memory = state.rounds_done, state.method, WithMemory(backend, state.clients)
-        clients_in = partial(Clients, Metered(memory, journal, self.rule), self.method.federation)
+        clients_in = partial(
+            Clients, Metered(memory, journal, self.rule, np.ones(self.timeline.clients, bool)), self.method.federation
+        )
         if number and (before := self.timeline.round(number - 1)).active.any():
             method_state = self.method.end_phase(method_state, before, clients_in(before))
         if (now := self.timeline.round(number)).active.any():
@@ -137,7 +139,8 @@ class Server:
         federation, settings = self.method.federation, self.participation
         with_rule = WithRule(backend, self.rule, self.chosen_rule is None, federation.class_count)
         with_faults = WithFaults(with_rule, settings, delivering)
-        clients = Clients(Metered(with_faults, journal, self.rule), federation, now)
+        newcomers = first_sampled(settings, federation.seed, now, self.timeline.round(now.number).active)
+        clients = Clients(Metered(with_faults, journal, self.rule, newcomers), federation, now)
         state, uploads = self.method.train(state, now, clients)
         uploads = uploads._replace(
             histograms=uploads.histograms if self.rule.reads_histograms else None,

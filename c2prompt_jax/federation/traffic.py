@@ -24,11 +24,13 @@ class Metered:
     backend: Backend
     journal: Journal
     rule: Rule
+    newcomers: np.ndarray  # [K] the clients that have not been reached before in this phase
 
     def answer(self, request: Request) -> Reply:
         reply, sent = self.backend.answer(request), set[int]()
-        self.journal.bytes_down += _bytes_down(request.values(request.SHARED), request, 0, sent)
-        self.journal.bytes_down += _bytes_down(request.values(request.BY_CLIENT), request, 1, sent)
+        self.journal.bytes_down += self._bytes_down(request.values(request.SHARED), request.who, 0, sent)
+        by_client = request.values(request.BY_CLIENT), request.keep and request.keep.own
+        self.journal.bytes_down += self._bytes_down(by_client, request.who, 1, sent)
         if isinstance(reply.values, Mapped):
             images = int(np.asarray(reply.values.mask)[reply.answered].sum())
             self.journal.bytes_up += images * _size(reply.values.values, 2)
@@ -36,6 +38,25 @@ class Metered:
             each = self._result_bytes(request, reply.values) + _size(reply.statistics, 1)
             self.journal.bytes_up += int(reply.answered.sum()) * each
         return reply
+
+    def _bytes_down(self, tree: PyTree, who: np.ndarray, client_axes: int, sent: set[int]) -> int:
+        """To all clients together. `sent` has the arrays that were counted, so that one given twice counts once."""
+
+        def unsent(tree: PyTree) -> list[Any]:
+            leaves = {id(leaf): leaf for leaf in jax.tree.leaves(tree) if id(leaf) not in sent}
+            sent.update(leaves)
+            return list(leaves.values())
+
+        total = 0
+        for leaf in unsent(tree):
+            if isinstance(leaf, PerPhase):
+                total += self._bytes_down(leaf.value, who & self.newcomers, client_axes, sent)
+            elif isinstance(leaf, Rows):
+                needed = np.broadcast_to(leaf.needed, (len(who), np.shape(leaf.needed)[-1]))
+                total += int(needed[who].sum()) * _size(unsent(leaf.table), 1)
+            elif not isinstance(leaf, Memory | Drawn):
+                total += int(who.sum()) * _size(leaf, client_axes)
+        return total
 
     def _result_bytes(self, request: Request, result: PyTree) -> int:
         """Of one client's result. Its mean loss is not counted."""
@@ -49,26 +70,6 @@ class Metered:
             prompts = jax.tree.leaves(prompts_and_head(result.params)[0])
             total += sum(math.ceil(leaf[0].size * bits / 8) + _RANGE_BYTES for leaf in prompts) - _size(prompts, 1)
         return total
-
-
-def _bytes_down(tree: PyTree, request: Request, client_axes: int, sent: set[int]) -> int:
-    """To all clients together. `sent` has the arrays that were counted, so that one given twice counts once."""
-
-    def unsent(tree: PyTree) -> list[Any]:
-        leaves = {id(leaf): leaf for leaf in jax.tree.leaves(tree) if id(leaf) not in sent}
-        sent.update(leaves)
-        return list(leaves.values())
-
-    total = 0
-    for leaf in unsent(tree):
-        if isinstance(leaf, PerPhase):
-            total += 0 if request.now.in_phase else _bytes_down(leaf.value, request, client_axes, sent)
-        elif isinstance(leaf, Rows):
-            needed = np.broadcast_to(leaf.needed, (len(request.who), np.shape(leaf.needed)[-1]))
-            total += int(needed[request.who].sum()) * _size(unsent(leaf.table), 1)
-        elif not isinstance(leaf, Memory | Drawn):
-            total += int(request.who.sum()) * _size(leaf, client_axes)
-    return total
 
 
 def _size(tree: PyTree, leading_axes: int, classes: int = 0) -> int:

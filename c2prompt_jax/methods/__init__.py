@@ -18,7 +18,14 @@ from c2prompt_jax.methods.parts.heads import (
     initial_heads,
     store_heads,
 )
-from c2prompt_jax.methods.parts.uploads import no_uploads, store_shared, train_shared, uploads_of
+from c2prompt_jax.methods.parts.uploads import (
+    for_each_client,
+    no_uploads,
+    store_shared,
+    train_copies,
+    train_shared,
+    uploads_of,
+)
 from c2prompt_jax.methods.predictor import PixelPredictor, Predictor
 from c2prompt_jax.methods.recipe import Recipe
 from c2prompt_jax.methods.registry import NAMES, find, register
@@ -51,6 +58,7 @@ __all__ = [
     "Trained",
     "apply_head",
     "find",
+    "for_each_client",
     "heads_of",
     "initial_class_head",
     "initial_heads",
@@ -60,6 +68,7 @@ __all__ = [
     "register",
     "store_heads",
     "store_shared",
+    "train_copies",
     "train_shared",
     "uploads_of",
 ]

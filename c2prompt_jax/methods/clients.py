@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
+from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -125,9 +126,10 @@ class Clients:
     ) -> Trained:
         """Trains each client's `params`, any pytree, on its images. `views` asks for so many in `batch.views`.
 
+        `keep` as a name stores the part of the params that started as `Memory(name)`, or else all of them.
         A rule's requests and penalties, simulated faults and recordings apply to the purpose "training".
         """
-        options: dict[str, Any] = {"views": views, "keep": _as_keep(keep, _keep_params)}
+        options: dict[str, Any] = {"views": views, "keep": _as_keep(keep, _KeepParams.of(params, keep))}
         if label_tokens is not None:
             tokens, probability = label_tokens
             options |= {"variant": _WITH_TOKENS, "variant_values": tokens, "variant_share": probability}
@@ -216,5 +218,18 @@ def _keep_result(entry: PyTree, result: PyTree) -> tuple[PyTree, None]:
     return result, None
 
 
-def _keep_params(entry: PyTree, trained: Trained) -> tuple[PyTree, Trained]:
-    return trained.params, trained._replace(params=None)
+@dataclass(frozen=True)
+class _KeepParams:
+    structure: Any  # Of the params, down to the part that stays with the client.
+    position: int  # Of that part among the leaves.
+
+    @classmethod
+    def of(cls, params: PyTree, name: Any) -> "_KeepParams":
+        leaves, structure = jax.tree.flatten(params)
+        found = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Memory) and leaf.name == name]
+        return cls(structure, found[0]) if found else cls(jax.tree.structure(0), 0)
+
+    def __call__(self, entry: PyTree, trained: Trained) -> tuple[PyTree, Trained]:
+        parts = self.structure.flatten_up_to(trained.params)
+        kept, parts[self.position] = parts[self.position], None
+        return kept, trained._replace(params=self.structure.unflatten(parts))

@@ -73,6 +73,8 @@ class Method(ABC):
 
     def trained_parameters(self, params: PyTree) -> dict[str, int]:
         """How many `prompts`, `head` and `label_tokens` values one client trains, given its `params` in "training"."""
-        prompts, head = map(count_values, prompts_and_head(params))
+        prompts, head = prompts_and_head(params)
+        if head is None and isinstance(prompts, dict) and prompts.keys() == {"weight", "bias"}:  # Only a linear head.
+            prompts, head = None, prompts
         tokens = self.federation.task_classes.shape[1] * self.label_token_count * self.federation.width
-        return {"prompts": prompts, "head": head, "label_tokens": tokens}
+        return {"prompts": count_values(prompts), "head": count_values(head), "label_tokens": tokens}

@@ -18,15 +18,18 @@ class Memory:
     name: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Keep:
     """Writes an entry of each client's memory from a request's result.
 
     `update(entry, result)` runs on one client, and gives the new entry and what to send in the place of the result.
+    For `minimise`, both the result and what is sent are a `Trained`. If `own` is given, with the client axis first,
+    the client's part of it is a third argument.
     """
 
     name: str
-    update: Callable[[PyTree, Any], tuple[PyTree, Any]]
+    update: Callable[..., tuple[PyTree, Any]]
+    own: PyTree = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +42,7 @@ class Rows:
 
 @dataclass(frozen=True, eq=False)
 class PerPhase:
-    """A value that stays the same throughout a phase, so that it is sent only in the phase's first round."""
+    """A value that stays the same throughout a phase, so that a client is sent it once."""
 
     value: PyTree
 
@@ -56,6 +59,9 @@ class Drawn:
 
     def draw(self, *position: int) -> np.ndarray:
         return random_for(self.seed, self.purpose, *position).normal(0, self.std, self.shape).astype(np.float32)
+
+
+MARKERS = (Memory, Rows, PerPhase, Drawn)
 
 
 @pytree

@@ -36,7 +36,7 @@ class Batch(NamedTuple):
     @property
     def membership(self) -> Array:
         """One-hot labels [B, Y], all zero for padding and for an image without a label."""
-        counted = self.mask if self.labelled is None else self.mask & self.labelled
+        counted = self.mask & self.labelled if self._fits(self.labelled) else self.mask
         return jax.nn.one_hot(self.labels, len(self.class_mask)) * counted[:, None]
 
     @property
@@ -54,7 +54,12 @@ class Batch(NamedTuple):
 
     def _of_examples(self, change: Callable[[Array], Array]) -> dict[str, Any]:
         by_example = {name: value for name, value in self._asdict().items() if name not in _OF_THE_WHOLE_BATCH}
+        by_example |= {name: None for name in ("labelled", "views", "keys") if not self._fits(by_example[name])}
         return dict(jax.tree.map(change, by_example))
+
+    def _fits(self, column: Array | None) -> bool:
+        """A method may replace the fields that it knows by longer ones, and leave the others."""
+        return column is not None and len(column) == len(self.mask)
 
 
 class Objective(ABC):
@@ -64,7 +69,7 @@ class Objective(ABC):
 
     @abstractmethod
     def terms(self, backbone: "Backbone", params: PyTree, own: PyTree, batch: Batch) -> tuple[dict[str, Array], PyTree]:
-        """Named losses [B], and a tally: any pytree, to be summed over all batches."""
+        """Named losses [B], and a tally: any pytree, to be summed over all micro-batches."""
 
     def weights(self, own: PyTree, labels: Array, mask: Array) -> dict[str, Array]:
         """The weights [B] of any terms that are not a plain mean. This sees the whole batch, never a micro-batch."""

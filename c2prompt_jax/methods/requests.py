@@ -135,5 +135,9 @@ def is_training(request: Request) -> bool:
     return isinstance(request, Minimise) and request.purpose == TRAINING
 
 
+def is_averaged(request: Request) -> bool:
+    return isinstance(request, Minimise) and request.update_weights is not None
+
+
 def as_pytree(function: Callable[..., PyTree]) -> Partial:
     return function if isinstance(function, Partial) else Partial(function)

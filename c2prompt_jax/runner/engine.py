@@ -70,7 +70,6 @@ class Engine:
         # A copy is compiled anew, so it sees any value of the user's that has changed since an earlier run.
         rule, participation = chosen and replace(as_rule(chosen)), self.mode.participation(settings)
         self.servers = [Server(member.method, member.timeline, rule, participation) for member in self.mode.members]
-        self._latest_memory: dict[int, Any] = {}
 
     @classmethod
     def of(
@@ -105,14 +104,14 @@ class Engine:
         )
 
     def init(self) -> RunState:
-        return self._noted(self.start()[0])
+        return self.start()[0]
 
     def round(self, state: RunState, on_progress: OnProgress | None = None) -> tuple[RunState, RoundLog]:
         if state.rounds_done >= self.rounds:
             raise C2PromptError(f"All {self.rounds} rounds have been played.")
         journal = Journal(on_progress) if on_progress else Journal()
         with plain_failures():
-            next_state, outcome = self.mode.play(self.servers, self._with_memory(state), self.backend(journal), journal)
+            next_state, outcome = self.mode.play(self.servers, state, self.backend(journal), journal)
             jax.block_until_ready(next_state)
         weights = outcome.diagnostics.pop("weights", None)
         summary = {
@@ -123,7 +122,7 @@ class Engine:
             "diagnostics": plain(outcome.diagnostics),
         }
         weights = None if weights is None else np.asarray(weights)
-        return self._noted(next_state), RoundLog(summary, journal.losses, outcome.uploads, weights, outcome)
+        return next_state, RoundLog(summary, journal.losses, outcome.uploads, weights, outcome)
 
     def evaluate(self, state: RunState) -> dict[str, Score]:
         return self.evaluation(state).scores
@@ -131,7 +130,7 @@ class Engine:
     def evaluation(
         self, state: RunState, on_progress: OnProgress | None = None, split: str | None = None
     ) -> Evaluation:
-        """Of every split or else, more quickly, of one and only as the scenario tests it."""
+        """Evaluates every split, or only `split` and without the task-free pass."""
         _require_trained(state)
         everyone, personal = np.ones(self.timeline.clients, bool), self.mode.personal_predictor(state)
         request = Evaluate(
@@ -146,8 +145,7 @@ class Engine:
         )
         backend = self.backend(Journal(on_progress) if on_progress else Journal())
         with plain_failures():
-            memory = {} if personal is None else self._with_memory(state).clients
-            evaluation: Evaluation = WithMemory(backend, memory).answer(request).values
+            evaluation: Evaluation = WithMemory(backend, state.clients).answer(request).values
         return evaluation
 
     def model(self, state: RunState, client: int | None = None) -> Model:
@@ -196,18 +194,6 @@ class Engine:
     def evaluator(self) -> Evaluator:
         tests = self.experiment.settings.evaluation.test
         return Evaluator(self.frozen, self.execution, self.experiment.data, self.features, tests)
-
-    def _noted(self, state: RunState) -> RunState:
-        self._latest_memory = {state.rounds_done: state.clients}
-        return state
-
-    def _with_memory(self, state: RunState) -> RunState:
-        """A state that was built by hand from the server's three parts takes the memory that the latest step left."""
-        if state.clients is not None or not self.mode.method.initial_client_memory():
-            return state
-        if state.rounds_done not in self._latest_memory:
-            raise C2PromptError("This state lacks the clients' memory. Change a state with state._replace(method=...).")
-        return state._replace(clients=self._latest_memory[state.rounds_done])
 
 
 def _require_trained(state: RunState) -> None:

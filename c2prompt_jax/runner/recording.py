@@ -78,7 +78,6 @@ class Recording:
         found = experiment.data.fingerprint, experiment.weights.fingerprint
         if found != (manifest["data"]["fingerprint"], manifest["weights"]["fingerprint"]):
             raise C2PromptError(f"The images or the weights are no longer those of {self._folder.path}.")
-        self._template = self._engine.server.rehearse().record
 
     def uploads(self, round: int) -> Uploads:
         """As a plain function was given them in that round, or would have been."""
@@ -112,7 +111,7 @@ class Recording:
         server, journal = replace(self._engine.server, chosen_rule=rule), Journal()
         with plain_failures():
             blank = server.init()
-            stored = self._folder.records.read(number, self._template, clients=blank.clients)
+            stored = self._folder.records.read(number, server.rehearse(int(number)).record, clients=blank.clients)
             state = RunState(int(number), stored.state.state, blank.rule, stored.clients)
             return server.exchange(state, self._engine.backend(journal), journal, stored.state)
 

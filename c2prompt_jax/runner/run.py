@@ -20,6 +20,7 @@ from c2prompt_jax.base.settings import Settings
 from c2prompt_jax.config import as_trusted
 from c2prompt_jax.config.fingerprints import require_same_owner
 from c2prompt_jax.federation.state import RunState
+from c2prompt_jax.methods.requests import is_averaged
 from c2prompt_jax.runner import display
 from c2prompt_jax.runner.engine import Engine
 from c2prompt_jax.runner.experiment import Data, settings_for
@@ -109,6 +110,8 @@ def _report(
     experiment = engine.experiment
     described = experiment.lineage, engine.rule_description, experiment.stable_slots
     manifest = manifest_of(settings, experiment.weights, experiment.data, *described)
+    if settings.runtime.record_uploads and any(map(is_averaged, engine.server.rehearse().requests)):
+        raise C2PromptError("This method averages its clients as they arrive, so runtime.record_uploads has no use.")
     alone = reference_servers(engine) if settings.evaluation.references else None
     state, history = (engine.blank_state(), History()) if has_state else engine.start()
     require_agreement("their experiment", [identity_of(manifest), {**vars(engine.execution), "devices": None}])

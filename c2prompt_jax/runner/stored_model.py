@@ -71,6 +71,7 @@ def export(
             "Run its command again, which finishes or mends it, or export that model with "
             "--unfinished (unfinished=True)."
         )
+    stored.mode.require_shared_model(stored.state)
     shape = stored.mode.backbone.architecture
     exports.write_export(
         folder, _needed(stored), stored.manifest, stored.mode.settings, shape, stored.state.rounds_done

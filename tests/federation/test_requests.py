@@ -63,6 +63,23 @@ def test_a_constant_of_each_batch_is_not_taken_for_padding():
     assert clients_of(engine)[0].sum("count", per_batch).tolist() == batches
 
 
+@methods.pytree
+class CountingSteps(methods.Objective):
+    """It also compares a batch's examples with each other, and lengthens the batch, as older methods do."""
+
+    def terms(self, backbone, params, own, batch):
+        doubled = batch._replace(**{name: jnp.concatenate([getattr(batch, name)] * 2) for name in batch._fields[:5]})
+        assert doubled.membership.shape == doubled.each(lambda one: one.membership[0]).shape
+        return {"nearest": params * jax.lax.top_k(batch.query @ batch.query.T, 2)[0][:, 1]}, batch.mask[0] * 0 + 1
+
+
+def test_a_padded_step_adds_nothing_to_the_tally():
+    engine = engine_of(runtime__client_chunk=3)
+    steps = [2 * -(-len(images_of(engine, client)[1]) // 7) for client in range(3)]
+    trained = clients_of(engine)[0].minimise("count", CountingSteps(), np.zeros(3, "f"), methods.Recipe("sgd", 1, 2))
+    assert trained.tally.tolist() == steps != [max(steps)] * 3
+
+
 def least_square(backbone, own, batch):
     return jnp.square(batch.query).min(0) + 1
 
@@ -136,6 +153,8 @@ def test_memory_is_written_and_read_only_by_those_who_take_part(engine):
     expected = np.array([1 + who[client] * images_of(engine, client)[1].sum(0) for client in range(3)])
     assert_agree(memory.entries["total"], expected)
     assert clients.answered.tolist() == who.tolist() and (before["total"] == 1).all()
+    given = methods.Keep("copy", lambda entry, result, own: (entry, own + entry[0] + 1), own=np.arange(3.0))
+    assert clients.sum("sum", careless, who=who, keep=given).tolist() == [1, 0, 3]
     clients.remember("copy", methods.Memory("total"))
     assert_identical(memory.entries["copy"], memory.entries["total"])
     assert_agree(clients.sum("read", scaled_count, methods.Memory("copy"), who), expected[:, 0] * counts)
@@ -146,6 +165,16 @@ def test_memory_is_written_and_read_only_by_those_who_take_part(engine):
     [
         (lambda clients: clients.sum("a", scaled_count, methods.Memory("totl")), "Did you mean total"),
         (lambda clients: clients.sum("a", careless, keep="total"), "'total' of a client's memory has the shapes"),
+        (
+            lambda clients: clients.minimise(
+                "a",
+                CarelessTally(),
+                methods.Memory("total"),
+                methods.Recipe("sgd", 1, 1),
+                keep=methods.Keep("total", lambda *both: (both[0], 0)),
+            ),
+            "must give the new entry and a Trained",
+        ),
         (lambda clients: clients.send(methods.Memory("total")), "differs between clients"),
         (lambda clients: clients.map("a", careless), "a result for each image"),
         (lambda clients: clients.minimise("a", CarelessTally(), 0, methods.Recipe("adm", 1, 1)), "Did you mean adam"),

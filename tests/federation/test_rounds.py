@@ -127,7 +127,7 @@ class Stacked(Probe):
         return jax.tree.map(lambda leaf: leaf[0], super().init())
 
     def train(self, head, now, clients):
-        return head, methods.train_shared(HeadLoss(), head, None, self.federation, now, clients)[0]
+        return head, methods.train_copies(HeadLoss(), head, self.federation, now, clients)[0]
 
     def commit(self, head, now, uploads):
         return methods.store_shared(head, uploads)
@@ -197,10 +197,14 @@ def test_the_server_never_holds_a_clients_memory():
     assert list(vars(method)) == ["pool", "heads"]
     assert (state.clients["uses"] - 1).sum((1, 2)).tolist() == [6 * 5 * 18] * 3  # Epochs, choices and images.
     copies = c2.RunState(rounds_done, method, rule), state._replace(method=method), jax.device_get(state)
-    by_hand, *others = (simulation.round(each)[0] for each in copies)
-    assert all(assert_identical(other, by_hand) is None for other in others)
+    by_hand, *others = (simulation.round(each)[0] for each in (*copies, copies[0]))
+    for other in others:
+        assert_identical(other, by_hand)
+    branch = simulation.round(state._replace(method=jax.tree.map(jnp.negative, method)))[0]
+    assert not np.array_equal(branch.clients["uses"], by_hand.clients["uses"])
+    assert_identical(simulation.round(c2.RunState(*by_hand))[0], simulation.round(by_hand)[0])
     with pytest.raises(c2.C2PromptError, match="lacks the clients' memory"):
-        simulation.round(copies[0])
+        simulation.round(c2.RunState(*jax.tree.map(jnp.array, tuple(branch))))
 
 
 def test_each_client_is_scored_on_its_own_label_distribution():
@@ -216,3 +220,70 @@ def test_each_client_is_scored_on_its_own_label_distribution():
         expected.append(100 * np.mean([(given[labels == label] == label).mean() for label in held]))
     assert len(set(expected)) == 3
     assert engine.evaluate(state)["test"]["client_accuracy"] == pytest.approx(expected)
+
+
+def test_a_head_stays_with_its_client_while_the_rest_is_shared():
+    class Split(Probe):
+        def init(self):
+            return jnp.zeros(32)
+
+        def initial_client_memory(self):
+            return {"head": np.eye(3, 32)}
+
+        def train(self, shift, now, clients):
+            params = {"prompts": shift, "head": methods.Memory("head")}
+            return shift, methods.train_copies(BareHeadLoss(), params, self.federation, now, clients, keep="head")[0]
+
+        def commit(self, shift, now, uploads):
+            return methods.store_shared(shift, uploads)
+
+    engine = engine_of(
+        Split, aggregation.chain(aggregation.proximal(), aggregation.fisher()), federation__sample_share=0.7
+    )
+    state, log = engine.round(engine.init())
+    assert (state.clients["head"] != np.eye(3, 32)).any((1, 2)).tolist() == log.uploads.active.tolist()
+    assert log.uploads.heads is None and np.abs(state.method).max() > 0
+    assert (log.summary["bytes_up"], log.summary["bytes_down"]) == (2 * 2 * 4 * 32, 2 * 4 * 32)
+
+
+def count_batch(backbone, own, batch):
+    return batch.mask.sum()
+
+
+def test_a_pool_leaves_out_a_client_that_drops_out():
+    class Pooling(Probe):
+        def train(self, state, now, clients):
+            self.pooled = clients.pool("count", count_batch)
+            return super().train(state, now, clients)
+
+    engine = engine_of(Pooling, federation__dropout=0.5)
+    uploads = engine.round(engine.init())[1].uploads
+    assert engine.server.method.pooled == uploads.images.sum() < engine.timeline.round(0).class_counts.sum()
+
+
+def test_a_value_of_the_phase_is_sent_once_to_each_client_whenever_it_is_sampled():
+    class Sending(Probe):
+        def train(self, state, now, clients):
+            clients.send(methods.PerPhase(np.zeros(5, "f")))
+            return super().train(state, now, clients)
+
+    engine = engine_of(Sending, federation__sample_share=0.34, scenario__rounds_per_phase=6)
+    state, reached = engine.init(), set()
+    for _ in range(6):
+        state, log = engine.round(state)
+        (client,) = log.summary["clients"]
+        assert log.summary["bytes_down"] == HEAD_BYTES + 20 * (client not in reached)
+        reached.add(client)
+    assert len(reached) > 1
+
+
+def test_rounds_that_train_differently_are_each_replayed(tmp_path):
+    class Later(Twice):
+        def train(self, state, now, clients):
+            return (Twice if now.phase else Probe).train(self, state, now, clients)
+
+    result = c2.run(colour_config(Later, runtime__record_uploads=True), tmp_path, data=colours())
+    recording = c2.Recording(tmp_path, data=colours())
+    assert [recording.replay(None, number).by_task for number in (1, 3)] == result.report["accuracy"]
+    with pytest.raises(c2.C2PromptError, match="record_uploads has no use"):
+        c2.run(colour_config(Running, runtime__record_uploads=True), tmp_path / "running", data=colours())

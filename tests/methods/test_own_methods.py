@@ -179,3 +179,11 @@ def test_personal_models_are_scored_loaded_and_never_sent_or_exported(tmp_path):
     assert not np.allclose(model.novelty(images), -logsumexp(model.logits(images), axis=1))
     with pytest.raises(c2.C2PromptError, match="nothing of a client's memory"):
         c2.load(c2.export(tmp_path, tmp_path / "model"), client=0)
+
+
+@pytest.mark.parametrize("mode", ["alone", "central"])
+def test_under_a_bound_the_personal_model_is_the_model(mode, tmp_path):
+    config = colour_config(Personal, scenario__phases=1, federation__mode=mode)
+    assert c2.run(config, tmp_path, data=colours()).report["client_accuracy"]["worst"] > 90
+    with pytest.raises(c2.C2PromptError, match="never exported"):
+        c2.export(tmp_path, tmp_path / "model")

@@ -83,18 +83,18 @@ class VmapBackend:
 
     def _prepare_descent(self, job: Job, request: Minimise) -> Descent:
         """Also has the teacher judge every view once, where that is cheaper than asking it at every step."""
-        unmasked = tracing.unmasked_leaves(job.backbone, request)
+        unmasked = tracing.unmasked_leaves(job.backbone, request, job.execution.micro_batch)
         descent: Descent = job.devices.put(replace(Descent.of(request), unmasked_tally=unmasked))
         is_cheaper = job.reads_pixels and job.execution.keeps_targets(
             request.recipe.epochs, request.variant is not None
         )
-        if is_cheaper and not tracing.teacher_varies(job.backbone, request):
+        if is_cheaper and not tracing.teacher_varies(job.backbone, request, job.execution.micro_batch):
             job.tables |= self.cache.targets(descent, list(job.schedules), job.clients, request.unlabelled)
         return descent
 
 
 def _fold(job: Job, request: OverImages, combine: Callable[[PyTree, PyTree], PyTree] | None = None) -> Fold:
-    unmasked = () if combine else tracing.unmasked_leaves(job.backbone, request)
+    unmasked = () if combine else tracing.unmasked_leaves(job.backbone, request, job.execution.micro_batch)
     fold: Fold = job.devices.put(Fold(request.function, combine, unmasked))
     return fold
 

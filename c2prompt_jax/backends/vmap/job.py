@@ -38,7 +38,9 @@ class Job:
         self._training = training = request if isinstance(request, Minimise) else None
         self._draws = training.draws if training else request.purpose
         self.execution, self.devices, self.backbone = cache.execution, cache.execution.devices, cache.frozen.backbone
-        self.reads_pixels = "query" not in self.execution.kept or tracing.reads_pixels(self.backbone, request)
+        self.reads_pixels = "query" not in self.execution.kept or tracing.reads_pixels(
+            self.backbone, request, self.execution.micro_batch
+        )
         if not self.reads_pixels:
             self.execution = self.execution.on_queries(self.execution.batch_size if training else None)
 

@@ -91,6 +91,7 @@ def gradient(
         return objective.terms(frozen.backbone, params, client.own, batch.only(examples))[1]
 
     tally = _less_padding(tally, descent.unmasked_tally, tally_of, ~feed.mask)
+    tally = where_rows(feed.mask.any(), tally, jax.tree.map(jnp.zeros_like, tally))
     return gradients, (terms, tally)
 
 

@@ -1,5 +1,6 @@
 """Finds out what a piece of work reads, by tracing it on shapes. A doubtful case counts as reading.
 
+`size` is the number of images that it is traced with.
 Work that reads only queries needs no image to be loaded, and no room for the backbone.
 """
 
@@ -46,37 +47,39 @@ def _outputs_that_read(jaxpr: Any, inputs: list[int]) -> list[bool]:
     return [id(variable) in reached for variable in jaxpr.outvars]
 
 
-def reads_pixels(backbone: Backbone, request: OverImages | Minimise) -> bool:
+def reads_pixels(backbone: Backbone, request: OverImages | Minimise, size: int) -> bool:
     if isinstance(request, Minimise):
-        return request.variant is not None or _trace_training(_terms, backbone, request).reads(*_COSTLY)
-    return _trace_pass(backbone, request).reads(*_COSTLY)
+        return request.variant is not None or _trace_training(_terms, backbone, request, size).reads(*_COSTLY)
+    return _trace_pass(backbone, request, size).reads(*_COSTLY)
 
 
 def predictor_reads_pixels(backbone: Backbone, predictor: Predictor, task: int | None) -> bool:
-    batch = example_batch(backbone.architecture, 1)
+    batch = example_batch(backbone.architecture, 1, 1)
     return _Trace(_predict, backbone, batch, predictor, task).reads(*_COSTLY)
 
 
-def teacher_varies(backbone: Backbone, request: Minimise) -> bool:
+def teacher_varies(backbone: Backbone, request: Minimise, size: int) -> bool:
     """Whether its targets for one view of an image may differ from step to step."""
-    return _trace_training(_teach, backbone, request).reads("key", "keys", "step", "views")
+    return _trace_training(_teach, backbone, request, size).reads("key", "keys", "step", "views")
 
 
-def unmasked_leaves(backbone: Backbone, request: OverImages | Minimise) -> tuple[bool, ...]:
+def unmasked_leaves(backbone: Backbone, request: OverImages | Minimise, size: int) -> tuple[bool, ...]:
     """For each leaf of a function's result or an objective's tally, whether it ignores `batch.mask`."""
     trace = (
-        _trace_training(_tally, backbone, request) if isinstance(request, Minimise) else _trace_pass(backbone, request)
+        _trace_training(_tally, backbone, request, size)
+        if isinstance(request, Minimise)
+        else _trace_pass(backbone, request, size)
     )
     return trace.outputs_that_ignore("mask")
 
 
-def _trace_pass(backbone: Backbone, request: OverImages) -> _Trace:
-    batch = example_batch(backbone.architecture, request.now.class_counts.shape[1])
+def _trace_pass(backbone: Backbone, request: OverImages, size: int) -> _Trace:
+    batch = example_batch(backbone.architecture, request.now.class_counts.shape[1], size)
     return _Trace(_apply, backbone, batch, request.function, one_client(request.own))
 
 
-def _trace_training(function: Callable[..., PyTree], backbone: Backbone, request: Minimise) -> _Trace:
-    batch = example_batch(backbone.architecture, request.now.class_counts.shape[1], request.views)
+def _trace_training(function: Callable[..., PyTree], backbone: Backbone, request: Minimise, size: int) -> _Trace:
+    batch = example_batch(backbone.architecture, request.now.class_counts.shape[1], size, request.views)
     return _Trace(function, backbone, batch, request.objective, *one_client((request.params, request.own)))
 
 

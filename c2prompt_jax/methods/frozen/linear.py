@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from c2prompt_jax.aggregation import Uploads
-from c2prompt_jax.base.arrays import Array, PyTree, count_values
+from c2prompt_jax.base.arrays import Array, PyTree
 from c2prompt_jax.equations import losses
 from c2prompt_jax.methods import Batch, Clients, Method, Objective, Predictor, Recipe, Round, pytree
 from c2prompt_jax.methods.parts.heads import Classifier, Heads, apply_head, heads_of, initial_heads, store_heads
@@ -53,9 +53,6 @@ class Linear(Method):
 
     def predictor(self, state: Heads, now: Round) -> HeadPredictor:
         return HeadPredictor(Classifier.of(state, self.federation, now))
-
-    def trained_parameters(self, params: Heads) -> dict[str, int]:
-        return {"prompts": 0, "head": count_values(params), "label_tokens": 0}
 
 
 build = Linear

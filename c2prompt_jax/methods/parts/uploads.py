@@ -10,6 +10,7 @@ from c2prompt_jax.aggregation.interface import prompts_and_head
 from c2prompt_jax.base.arrays import Array, PyTree, average_rows, for_each, take
 from c2prompt_jax.methods.clients import Clients
 from c2prompt_jax.methods.context import Federation
+from c2prompt_jax.methods.markers import MARKERS, Memory
 from c2prompt_jax.methods.objective import Objective
 from c2prompt_jax.methods.parts.heads import Heads, heads_of
 from c2prompt_jax.methods.recipe import Recipe
@@ -57,7 +58,7 @@ def no_uploads(federation: Federation, now: Round) -> Uploads:
 def train_shared(
     objective: Objective,
     prompts: PyTree,
-    heads: Heads | None,
+    heads: Heads,
     federation: Federation,
     now: Round,
     clients: Clients,
@@ -66,13 +67,45 @@ def train_shared(
 ) -> tuple[Uploads, PyTree]:
     """Sends every client the same `prompts` and its task's head, and trains both. Also returns the objective's tally.
 
-    The objective's `params` are a dict of `prompts` and `head` or, if `heads` is None, just the prompts.
-    `options` go to `clients.minimise`.
+    The objective's `params` are a dict of `prompts` and `head`. `own` and `options` go to `clients.minimise`.
     """
-    copies = for_each(federation.clients, prompts)
-    params = copies if heads is None else {"prompts": copies, "head": heads_of(heads, federation, now.task_ids)}
+    params = {"prompts": for_each(federation.clients, prompts), "head": heads_of(heads, federation, now.task_ids)}
+    return _train(objective, params, federation, now, clients, own, options)
+
+
+def train_copies(
+    objective: Objective,
+    params: PyTree,
+    federation: Federation,
+    now: Round,
+    clients: Clients,
+    own: PyTree = None,
+    **options: Any,
+) -> tuple[Uploads, PyTree]:
+    """Sends every client the same `params`, any pytree, and trains them. Otherwise it is as `train_shared`.
+
+    A `Memory` among the params stands for each client's own part, which `keep` can store again.
+    """
+    return _train(objective, for_each_client(federation, params), federation, now, clients, own, options)
+
+
+def for_each_client(federation: Federation, values: PyTree) -> PyTree:
+    """Gives shared `values` a client axis, without copying them. A marker such as `Memory` stays as it is."""
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, MARKERS) else for_each(federation.clients, leaf), values)
+
+
+def _train(
+    objective: Objective,
+    params: PyTree,
+    federation: Federation,
+    now: Round,
+    clients: Clients,
+    own: PyTree,
+    options: dict[str, Any],
+) -> tuple[Uploads, PyTree]:
     trained = clients.minimise("training", objective, params, Recipe.of(federation.train), own, **options)
-    return uploads_of(trained, prompts_and_head(params)[0], federation, now), trained.tally
+    sent_back = jax.tree.map(lambda leaf: None if isinstance(leaf, Memory) else leaf, params)
+    return uploads_of(trained, prompts_and_head(sent_back)[0], federation, now), trained.tally
 
 
 def store_shared(prompts: PyTree, uploads: Uploads) -> PyTree:
