@@ -1,14 +1,13 @@
 """Each method's traffic and trained parameters at the size of `imagenet_r`, counted on shapes without training."""
 
 import argparse
-from functools import partial
 from pathlib import Path
 
 from common import configured, generated, report
 
 import c2prompt_jax as c2
 from c2prompt_jax.backends.journal import Journal
-from c2prompt_jax.backends.shapes import RehearsedClients
+from c2prompt_jax.backends.shapes import ShapesBackend
 from c2prompt_jax.runner.engine import Engine
 from c2prompt_jax.runner.results import parameters_of
 
@@ -16,12 +15,9 @@ from c2prompt_jax.runner.results import parameters_of
 def count(method: str) -> dict[str, int]:
     config = configured("imagenet_r", method, {"backbone.name": "random:vit_b16", "backbone.image_size": 16})
     engine, journal = Engine.of(config, data=generated(200, 5, 1, 16)), Journal()
-    state, clients_in = (
-        engine.init(),
-        partial(RehearsedClients, engine.server.backbone, engine.federation, journal=journal),
-    )
+    state, backend = engine.init(), ShapesBackend(engine.federation)
     for _ in range(engine.rounds):
-        state, _ = engine.server.play(state, clients_in)
+        state, _ = engine.server.play(state, backend, journal)
     return {"bytes_up": journal.bytes_up, "bytes_down": journal.bytes_down, **parameters_of(engine.server)}
 
 

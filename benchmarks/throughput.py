@@ -21,8 +21,10 @@ from common import configured, report
 
 import c2prompt_jax as c2
 from c2prompt_jax.backends.journal import Journal
-from c2prompt_jax.backends.vmap.backend import VmappedClients
-from c2prompt_jax.backends.vmap.steps import Client
+from c2prompt_jax.backends.memory import WithMemory
+from c2prompt_jax.backends.vmap.inputs import Client
+from c2prompt_jax.base.arrays import take
+from c2prompt_jax.methods import Clients
 from c2prompt_jax.runner import engine
 from c2prompt_jax.runner.costs import estimate_costs
 
@@ -52,19 +54,17 @@ class Engine:
         data = c2.Arrays(images, labels, 255 - images[:classes], labels[:classes])
         self.simulation = engine.Engine.of(configured("imagenet_r", method, fields), data=data)
         self.method, self.now = self.simulation.server.method, self.simulation.timeline.round(1)
+        self.memory = self.simulation.init().clients
         self.image_steps = len(images) * epochs
 
     def start(self) -> Any:
-        return self.method.start_phase(self.method.init(), self.simulation.timeline.round(0), self.clients(Journal()))
+        simulation, journal = self.simulation, Journal()
+        return simulation.server.change_phase(simulation.init(), simulation.backend(journal), journal).method
 
-    def clients(self, journal: Journal, **train: Any) -> VmappedClients:
-        federation = self.simulation.federation
-        return VmappedClients(
-            self.simulation.device_cache,
-            replace(federation, train=replace(federation.train, **train)),
-            self.now,
-            journal,
-        )
+    def clients(self, journal: Journal, **train: Any) -> Clients:
+        federation = replace(self.simulation.federation, train=replace(self.simulation.federation.train, **train))
+        backend = replace(self.simulation.backend(journal), federation=federation)
+        return Clients(WithMemory(backend, self.memory), federation, self.now)
 
     def round(self, state: Any) -> None:
         jax.block_until_ready(self.method.train(state, self.now, self.clients(Journal())))
@@ -76,10 +76,14 @@ class Engine:
         return [entry["loss"][:2] for entry in sorted(journal.losses, key=lambda entry: entry["client"])]
 
     def refill(self) -> None:
-        self.simulation.device_cache.clear()
-        self.simulation.device_cache.restock(
-            self.now.holding_ids, self.now.active, Client(self.simulation.federation.class_mask)
-        )
+        """Computes the kept views again, as a task's first round does."""
+        cache, federation = self.simulation.device_cache, self.simulation.federation
+        who, count = np.flatnonzero(self.now.active).tolist(), federation.clients
+        classes = take((federation.class_mask, federation.task_classes), self.now.task_ids)
+        clients = Client(*classes, key_data=np.zeros((count, 2), np.uint32), step_count=np.ones(count, np.int32))
+        cache.clear()
+        cache.assign(self.now.holding_ids, who)
+        cache.load_pixels(who, clients, variant=None, unlabelled=np.zeros(count, bool))
 
     def batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
         data = self.simulation.experiment.data

@@ -12,6 +12,7 @@ import numpy as np
 
 import c2prompt_jax as c2
 from c2prompt_jax.backends.journal import Journal
+from c2prompt_jax.methods.parts.compensation import Compensation
 from c2prompt_jax.runner.engine import Engine
 
 HERE = Path(__file__).parent
@@ -47,26 +48,28 @@ def measure(config, budgets):
         config.method.lcdc_epochs = epochs
         engine = Engine.of(config)
         method, data, now = engine.server.method, engine.experiment.data, engine.timeline.round(0)
-        state = method.start_phase(method.init(), now, engine.clients_in(Journal())(now))
+        started = engine.server.change_phase(engine.init(), engine.backend(Journal()), Journal())
+        moments = started.method.class_moments
+        variances = Compensation(method.settings, engine.federation).variances(moments)
 
         def features(images, tokens=None, data=data, backbone=engine.frozen.backbone):
             pixels = data.store.load(images, data.centre, (data.centre.size,) * 2)
             return np.asarray(features_of(backbone, pixels, tokens), float)
 
         for client, task_id in enumerate(now.task_ids):
-            task, tokens = data.plan.tasks[task_id], np.asarray(state.compensation[client])
+            task, tokens = data.plan.tasks[task_id], started.clients["compensation"][client]
             classes = np.array(task.classes)
             labels, unseen_labels = (
                 task.head_rows(data.catalogue.labels[images], client) for images in (task.all_train, task.validation)
             )
-            mean, variance = (np.asarray(each)[classes] for each in (state.class_moments.mean, method.variances(state)))
+            mean, variance = (np.asarray(each)[classes] for each in (moments.mean, variances))
             other = (labels + 1) % len(classes)
             variants = {epochs: (features(task.all_train, tokens[labels]), features(task.all_train, tokens[other]))}
             if client not in seen:
                 unseen = features(task.validation)
                 seen[client] = np.array([unseen[unseen_labels == label].mean(0) for label in range(len(classes))])
                 variants[0] = (features(task.all_train),) * 2
-            shared = np.asarray(state.class_moments.images)[classes] > now.class_counts[client]
+            shared = np.asarray(moments.images)[classes] > now.class_counts[client]
             for budget, (own, swapped) in variants.items():
                 figures = describe(own, labels, mean, variance, seen[client]) | {
                     "follow another label's tokens": 100 * np.mean(nearest(swapped, mean) == other),

@@ -12,8 +12,7 @@ import jax
 import numpy as np
 
 import c2prompt_jax as c2
-from c2prompt_jax import distributions
-from c2prompt_jax.equations import discriminant
+from c2prompt_jax.equations import discriminant, distributions
 from c2prompt_jax.runner.engine import Engine
 
 HERE = Path(__file__).parent

@@ -9,7 +9,10 @@ import jax
 import numpy as np
 
 import c2prompt_jax as c2
+from c2prompt_jax.backends.journal import Journal
+from c2prompt_jax.backends.memory import WithMemory
 from c2prompt_jax.config import set_field
+from c2prompt_jax.methods import Clients
 from c2prompt_jax.runner.engine import Engine
 
 ROOT = Path(__file__).parent.parent
@@ -53,6 +56,12 @@ def play(simulation, rounds):
     for _ in range(rounds):
         state, _ = simulation.round(state)
     return state
+
+
+def clients_of(simulation, state, journal=None):
+    """The clients of the round that follows `state`, with their memory. No rule, fault or count of traffic applies."""
+    backend = WithMemory(simulation.backend(journal or Journal()), state.clients)
+    return Clients(backend, simulation.federation, simulation.timeline.round(state.rounds_done))
 
 
 def launch(*flags, **options):

@@ -23,9 +23,9 @@ LINEAR = ["--config=quickstart:linear", "--config.backbone.name=random:tiny", "-
 
 
 def features_of(simulation, client):
-    stock, (store, _, form, shape) = simulation.device_cache.held[client], simulation.experiment.data.training_images
+    held, (store, _, form, shape) = simulation.device_cache.held[client], simulation.experiment.data.training_images
     backbone = simulation.frozen.backbone
-    return np.asarray(backbone.finish(backbone.embed(store.load(stock.rows, form, shape) / 255), 0), float), stock
+    return np.asarray(backbone.finish(backbone.embed(store.load(held.rows, form, shape) / 255), 0), float), held
 
 
 def test_memory_and_keys_survive_a_resume_and_diagnostics_reach_the_results(tmp_path):
@@ -70,12 +70,12 @@ def test_requests_arrive_as_sums_and_are_counted():
     plain = simulate(colour_config("linear"), data=colours())
     log, plain_log = (simulation.round(simulation.init())[1] for simulation in (asking, plain))
     for client in range(3):
-        features, stock = features_of(asking, client)
+        features, held = features_of(asking, client)
         head = jax.tree.map(lambda leaf, row=client: np.asarray(leaf[row], float), log.uploads.prompts)
-        errors = np.eye(3)[stock.labels] - softmax(features @ head["weight"].T + head["bias"], axis=1)
+        errors = np.eye(3)[held.labels] - softmax(features @ head["weight"].T + head["bias"], axis=1)
         found = jax.tree.map(lambda leaf, row=client: leaf[row], log.uploads.statistics)
         assert_agree(found["fisher"], {"weight": errors.T**2 @ features**2, "bias": (errors**2).sum(0)}, 1e-3)
-        assert_agree(found["classes"]["sums"], np.eye(6)[stock.labels].T @ features)
+        assert_agree(found["classes"]["sums"], np.eye(6)[held.labels].T @ features)
     assert log.summary["bytes_up"] - plain_log.summary["bytes_up"] == 3 * 4 * (3 * 33 + 2 * 6 * 32)
 
 
@@ -84,11 +84,11 @@ def test_fedprox_against_a_plain_loop():
         colour_config("linear", train__optimizer="sgd", runtime__micro_batch=3), rules.fedprox(5), colours()
     )
     log = simulation.round(simulation.init())[1]
-    features, stock = features_of(simulation, 0)
+    features, held = features_of(simulation, 0)
     inputs = np.hstack([features, np.ones((len(features), 1))])
     head = start = np.column_stack([log.uploads.previous["weight"][0], log.uploads.previous["bias"][0]]).astype(float)
-    for positions in draw_schedule((0, "training", 0, 0), stock.shapes, simulation.federation.train, 7, 6).positions:
-        x, y = inputs[positions[positions >= 0]], np.eye(3)[stock.labels[positions[positions >= 0]]]
+    for positions in draw_schedule((0, "training", 0, 0), held.shapes, simulation.federation.train, 7, 6).positions:
+        x, y = inputs[positions[positions >= 0]], np.eye(3)[held.labels[positions[positions >= 0]]]
         head = head - 0.02 * ((softmax(x @ head.T, axis=1) - y).T @ x / len(x) + 5 * (head - start))
     assert_agree(log.uploads.prompts["weight"][0], head[:, :-1])
     assert log.losses[0]["proximal_penalty"][-1] > 0
@@ -106,7 +106,7 @@ def test_traffic_follows_the_rule():
         simulation = simulate(colour_config("c2prompt", "overlapping"), rule, colours())
         return simulation.round(play(simulation, 1))[1].summary["bytes_up"] / 3
 
-    slot, head, histograms = 4 * 5 * (2 + 2) * 32, 4 * 3 * 33, 4 * 3 * (5 + 1)
+    slot, head, histograms = 4 * 5 * (2 + 2) * 32, 4 * 3 * 33, 4 * 3 * 5
     assert bytes_up(None) == bytes_up(reading) == slot + head + histograms
     assert [name for name, value in reads.items() if value is None] == ["statistics"]
     assert bytes_up(rules.chain(rules.quantise(4), rules.fedavg())) == slot / 8 + 3 * 8 + head

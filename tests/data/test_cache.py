@@ -12,17 +12,15 @@ from PIL import Image
 
 import c2prompt_jax as c2
 from c2prompt_jax import cli
-from c2prompt_jax.backends.journal import Journal
+from c2prompt_jax.backends.prepared_data import PreparedData
 from c2prompt_jax.backends.vmap import features
-from c2prompt_jax.backends.vmap.backend import VmappedClients
 from c2prompt_jax.base import packs
 from c2prompt_jax.base.packs import Packs
 from c2prompt_jax.data import sources, store
 from c2prompt_jax.runner import experiment
-from c2prompt_jax.runner.preparation import PreparedData
 from tests.colours import colour_config, colours, scores
 from tests.pictures import encoded, picture, prepared, write_files
-from tests.toys import assert_agree, simulate
+from tests.toys import assert_agree, clients_of, simulate
 
 FILES = {f"{label}/{index}.png": encoded(picture(label, index)) for label in range(4) for index in range(15)}
 
@@ -234,7 +232,7 @@ class Total:
 def test_work_of_a_head_only_method_that_reads_pixels_gets_the_real_ones(read):
     def total(**changes):
         engine = simulate(colour_config("linear", **changes), data=colours())
-        clients = VmappedClients(engine.device_cache, engine.federation, engine.timeline.round(0), Journal())
+        clients = clients_of(engine, engine.init())
         clients.sum("queries", Total(lambda batch: batch.query))
         return clients.sum("total", Total(read))
 

@@ -12,17 +12,17 @@ from sklearn.neighbors import NearestCentroid
 
 import c2prompt_jax as c2
 from c2prompt_jax.backbone.random import random_architecture, random_backbone
-from c2prompt_jax.backends.journal import Journal
 from c2prompt_jax.config import resolve
-from c2prompt_jax.federation.modes import build_method
+from c2prompt_jax.federation.modes import Federated
 from c2prompt_jax.federation.server import Server
 from c2prompt_jax.methods.frozen import ridge
+from c2prompt_jax.methods.parts.prefix_slots import PrefixSlots
 from c2prompt_jax.methods.prompting import fed_dual, fed_l2p
 from c2prompt_jax.runner.results import parameters_of
 from c2prompt_jax.scenarios.timeline import TaskOutline, Timeline
 from tests.colours import colour_config, colours
 from tests.pictures import fashion
-from tests.toys import assert_agree, assert_identical, play, simulate
+from tests.toys import assert_agree, assert_identical, clients_of, play, simulate
 
 BACKBONE = random_backbone(random_architecture("random:tiny", 8))
 RANDOM = np.random.default_rng(0)
@@ -113,26 +113,27 @@ def test_the_contrastive_hinge_spans_micro_batches():
     sgd = {"train__optimizer": "sgd", "train__epochs": 1, "train__batch_size": 18, "runtime__micro_batch": 6}
     simulation = simulate(colour_config("fed_cprompt", "overlapping", **sgd, scenario__share=0.19), data=colours())
     method, now = simulation.server.method, simulation.timeline.round(3)
-    state = play(simulation, 3).method
-    state = replace(state, phase_pool=jax.tree.map(lambda leaf: -leaf[..., ::-1], state.pool))
+    played = play(simulation, 3)
+    state = replace(played.method, phase_pool=jax.tree.map(lambda leaf: -leaf[..., ::-1], played.method.pool))
+    slots = PrefixSlots(method.settings, method.federation)
     store, _, form, shape = simulation.experiment.data.training_images
 
     def distances(prompts, client):
-        stock, task = simulation.device_cache.held[client], now.task_ids[client]
-        hidden = BACKBONE.encode(store.load(stock.rows, form, shape) / np.float32(255), 7)
+        held, task = simulation.device_cache.held[client], now.task_ids[client]
+        hidden = BACKBONE.encode(store.load(held.rows, form, shape) / np.float32(255), 7)
         pool = jax.tree.map(lambda leaf, own: leaf.at[task].set(own), state.pool, prompts)
         f, f_r, f_p = (
-            method.prefixer(each, now).features(simulation.frozen.backbone, hidden, BACKBONE.finish(hidden, 7))
+            slots.prefixer(each, now).features(simulation.frozen.backbone, hidden, BACKBONE.finish(hidden, 7))
             for each in (pool, state.pool, state.phase_pool)
         )
         logits = f @ state.heads["weight"][task].T + state.heads["bias"][task]
-        cross_entropy = -jax.nn.log_softmax(logits)[np.arange(len(f)), stock.labels].mean()
+        cross_entropy = -jax.nn.log_softmax(logits)[np.arange(len(f)), held.labels].mean()
         return cross_entropy, (1000 * jax.numpy.square(f - f_r) - 10 * jax.numpy.square(f - f_p)).sum()
 
     starts = [jax.tree.map(lambda leaf, task=task: leaf[task], state.pool) for task in now.task_ids]
     sums = [float(distances(starts[client], client)[1]) for client in range(3)]
     method.settings = replace(method.settings, margin=-(min(sums) + max(sums)) / 2)
-    _, uploads = method.train(state, now, simulation.clients_in(Journal())(now))
+    _, uploads = method.train(state, now, clients_of(simulation, played))
     for client in (np.argmin(sums), np.argmax(sums)):
 
         def loss(prompts, client=client):
@@ -199,7 +200,8 @@ def test_gram_matrices_are_never_stacked_over_clients(monkeypatch):
     fetched = []
     monkeypatch.setattr(jax, "device_get", lambda tree, get=jax.device_get: fetched.append(tree) or get(tree))
     simulation.round(simulation.init())
-    assert {tree["gram"].shape for tree in fetched if isinstance(tree, dict) and "gram" in tree} == {(1, 1, 32, 32)}
+    grams = [tree["gram"].value for tree in fetched if isinstance(tree, dict) and "gram" in tree]
+    assert {gram.shape for gram in grams} == {(1, 1, 32, 32)}
 
 
 @pytest.mark.parametrize(
@@ -216,12 +218,11 @@ def test_gram_matrices_are_never_stacked_over_clients(monkeypatch):
     ],
 )
 def test_trained_parameters_at_the_papers_size(config, method, prompts, label_tokens):
-    settings, shape = resolve(c2.get_config(config, method)), random_architecture("random:vit_b16", 32)
+    settings = resolve(c2.get_config(config, method))
     task = TaskOutline(None, list(range(20)), [], 0, 0, [0, 1], [[1] * 20] * 2, 1, 0)
     timeline = Timeline([""] * 200, [task], 2, 5, 3, 20)
     wide = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), vit_b16())
-    built = build_method(settings, timeline, shape)
-    counted = parameters_of(Server(built, timeline, wide, built.aggregator))
+    counted = parameters_of(Server(Federated(settings, timeline, wide).method, timeline))
     assert counted == {
         "prompts": prompts,
         "head": 20 * 769,

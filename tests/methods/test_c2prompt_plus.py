@@ -4,8 +4,7 @@ import pytest
 from scipy.stats import multivariate_normal
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from c2prompt_jax import distributions
-from c2prompt_jax.equations import discriminant
+from c2prompt_jax.equations import discriminant, distributions
 from tests.toys import assert_agree, assert_identical, play, simulate, toy_config
 
 

@@ -9,9 +9,8 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 import c2prompt_jax as c2
-from c2prompt_jax import distributions, losses
 from c2prompt_jax.aggregation import Uploads, class_aware, class_aware_weights, mix
-from c2prompt_jax.equations import prompts, relations
+from c2prompt_jax.equations import distributions, losses, prompts, relations
 from tests.toys import ROOT, assert_agree
 
 SEEDS = range(5)

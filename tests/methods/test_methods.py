@@ -6,9 +6,8 @@ import pytest
 
 import c2prompt_jax as c2
 from c2prompt_jax.backends.journal import Journal
-from c2prompt_jax.backends.vmap.backend import VmappedClients
 from c2prompt_jax.runner.engine import Engine
-from tests.toys import assert_agree, assert_identical, play, simulate, toy_config
+from tests.toys import assert_agree, assert_identical, clients_of, play, simulate, toy_config
 
 
 def test_without_its_two_parts_c2prompt_is_powder():
@@ -39,8 +38,7 @@ def test_compensation_lowers_its_loss_on_real_images(pretrained):
         backbone__name="facebook/dinov2-small", backbone__image_size=28, scenario__clients=1, scenario__phases=1
     )
     simulation, journal = simulate(config), Journal()
-    method, now = simulation.server.method, simulation.timeline.round(0)
-    method.start_phase(method.init(), now, VmappedClients(simulation.device_cache, simulation.federation, now, journal))
+    simulation.server.change_phase(simulation.init(), simulation.backend(journal), journal)
     by_epoch = np.reshape(journal.losses[0]["compensation"], (5, -1)).mean(1)
     assert by_epoch[-1] < 0.9 * by_epoch[0]
 
@@ -48,8 +46,8 @@ def test_compensation_lowers_its_loss_on_real_images(pretrained):
 def test_compensation_never_reaches_a_test_image():
     simulation = simulate(toy_config())
     state = play(simulation, 2)
-    poisoned = state._replace(method=replace(state.method, compensation=state.method.compensation * np.nan))
-    assert np.abs(state.method.compensation).max() > 0
+    poisoned = state._replace(clients={"compensation": state.clients["compensation"] * np.nan})
+    assert np.abs(state.clients["compensation"]).max() > 0
     assert simulation.evaluate(poisoned) == simulation.evaluate(state)
 
 
@@ -103,7 +101,9 @@ def test_traffic_of_a_round():
     simulation = simulate(toy_config("powder"))
     sent = simulation.round(play(simulation, 1))[1].summary
     slot, head = 2 * 10 * (2 + 8) * 32 * 4, 4 * 33 * 4
-    assert (sent["bytes_up"], sent["bytes_down"]) == (3 * (slot + head), 3 * (3 * slot + head))
+    mixed_slots, mixture, distillation_weight = 3 * slot, 3 * 3 * 4, 4  # A mixture has three numbers for each slot.
+    assert sent["bytes_up"] == 3 * (slot + head)
+    assert sent["bytes_down"] == 3 * (slot + head + mixed_slots + mixture + distillation_weight)
 
 
 def test_the_released_variant_follows_its_schedules():
@@ -128,7 +128,7 @@ def test_a_task_may_have_several_clients():
     data = replace(experiment.data, plan=replace(experiment.data.plan, tasks=(shared,), phases=1))
     simulation, now = Engine(replace(experiment, data=data)), data.timeline.round(0)
     method = simulation.server.method
-    clients = VmappedClients(simulation.device_cache, simulation.federation, now, Journal())
+    clients = clients_of(simulation, simulation.init())
     state = method.start_phase(method.init(), now, clients)
     state, uploads = method.train(state, now, clients)
     state = method.commit(state, now, uploads)

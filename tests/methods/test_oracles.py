@@ -10,12 +10,18 @@ import numpy as np
 import pytest
 
 import c2prompt_jax as c2
-from c2prompt_jax.backends.vmap import steps
+from c2prompt_jax.backends.memory import WithMemory
+from c2prompt_jax.backends.vmap import inputs, steps
 from c2prompt_jax.config import resolve
 from c2prompt_jax.equations import prompts, relations
+from c2prompt_jax.inference.forward import Frozen
+from c2prompt_jax.methods import Clients, Federation
 from c2prompt_jax.methods.objective import Batch, mean_weights
+from c2prompt_jax.methods.parts import related_slots
 from c2prompt_jax.methods.parts.slots import ClientView, SlotObjective, prompted_features
 from c2prompt_jax.methods.prompting import powder
+from c2prompt_jax.methods.recipe import Optimizer
+from c2prompt_jax.methods.requests import Reply
 from c2prompt_jax.scenarios.timeline import TaskOutline, Timeline
 from tests.toys import ROOT, assert_agree
 
@@ -48,14 +54,15 @@ def test_training_step(assets, pretrained):
         prompts.mix_slots(oracle["R"], pool_at_start), jnp.float32(1), blocks, float(oracle["temperature"])
     )
     images = oracle["images"].repeat(7, axis=1).repeat(7, axis=2)
-    feed = steps.Feed(np.arange(4), oracle["labels"], np.ones(4, bool), None, None, None)
+    feed = inputs.Feed(np.arange(4), np.arange(4), oracle["labels"], np.ones(4, bool), None, None, None)
 
     @jax.jit
     def compute(frozen, objective, client, feed):
         tables = {"images": jnp.asarray(images)}
         weights = {"mean": mean_weights(feed.mask), **objective.weights(client.own, feed.labels, feed.mask)}
-        gradients, (losses, _) = steps.gradient(frozen, tables, objective, client, student, feed, weights, False)
-        batch = steps.observe(frozen, tables, client, feed)
+        descent = steps.Descent(objective, 0.0, (0.0, 1.0), None, Optimizer.of("sgd"))
+        gradients, (losses, _) = steps.gradient(frozen, tables, descent, client, student, feed, weights, False)
+        batch = inputs.observe(frozen, tables, client, feed)
         logits, alpha = objective.forward(frozen.backbone, student, client.own, batch)
         teacher_prompts, teacher_alpha = prompts.compose(
             batch.query, prompts.selected_slots(objective.mixed_pool, mixture), mixture.weight
@@ -75,30 +82,26 @@ def test_training_step(assets, pretrained):
             **{f"grad_head_{name}": gradient for name, gradient in gradients["head"].items()},
         }
 
-    found = compute(steps.Frozen(backbone, blocks[0]), objective, steps.Client(np.ones(20, bool), own, teacher), feed)
+    client = inputs.Client(np.ones(20, bool), np.arange(20), np.zeros(2, np.uint32), 1, own, teacher)
+    found = compute(Frozen(backbone, blocks[0]), objective, client, feed)
     assert mixture.selected.tolist() == oracle["selected"].tolist()
     assert_agree(found, {name: oracle[name] for name in found})
 
 
 class GivenQueries:
-    """Clients whose queries [task, class, example, width] are given, so that no backbone is needed."""
+    """A backend that sums over given queries [task, class, example, width], so that no backbone is needed."""
 
-    def __init__(self, queries, now):
-        self.queries, self.now = queries, now
+    def __init__(self, queries):
+        self.queries = queries
 
-    def sum(self, purpose, function, who):
+    def answer(self, request):
         def of_task(queries):
             labels = np.repeat(np.arange(6), 3)
-            return function(
-                None, None, Batch(None, None, queries.reshape(18, -1), labels, np.ones(18, bool), np.ones(6, bool))
-            )
+            batch = Batch(None, None, queries.reshape(18, -1), labels, np.ones(18, bool), np.ones(6, bool))
+            return request.function(None, None, batch)
 
-        return np.stack(
-            [of_task(self.queries[task]) * takes_part for task, takes_part in zip(self.now.task_ids, who, strict=True)]
-        )
-
-    def count_traffic(self, **traffic):
-        pass
+        asked = zip(request.now.task_ids, request.who, strict=True)
+        return Reply(np.stack([of_task(self.queries[task]) * takes_part for task, takes_part in asked]), request.who)
 
 
 def test_relations_through_five_phases(assets, monkeypatch):
@@ -108,17 +111,18 @@ def test_relations_through_five_phases(assets, monkeypatch):
         for task, first, last in zip(oracle["task_ids"], oracle["first_phase"], oracle["last_phase"], strict=True)
     ]
     timeline = Timeline(list("abcdef"), tasks, 5, 5, 1, 6)
-    federation = timeline.federation(resolve({}), SimpleNamespace(width=32, depth=12))
+    federation = Federation.of(timeline, resolve({}), SimpleNamespace(architecture=SimpleNamespace(width=32, depth=12)))
     method = powder.build(powder.Settings(), federation)
-    monkeypatch.setattr(powder, "with_new_slots", lambda pool, seed, now: pool)
+    monkeypatch.setattr(related_slots, "with_new_slots", lambda pool, federation, now: pool)
 
     state = method.init()
     for phase in range(5):
-        now, queries = timeline.round(phase), oracle["queries"][phase]
+        now, backend = timeline.round(phase), WithMemory(GivenQueries(oracle["queries"][phase]), {})
         state = replace(state, pool=state.pool | {name: jnp.asarray(oracle[name][phase]) for name in "KA"})
         if phase:
-            state = method.end_phase(state, timeline.round(phase - 1), GivenQueries(queries, timeline.round(phase - 1)))
-        state = method.start_phase(state, now, GivenQueries(queries, now))
+            before = timeline.round(phase - 1)
+            state = method.end_phase(state, before, Clients(backend, federation, before))
+        state = method.start_phase(state, now, Clients(backend, federation, now))
 
         weights, columns = relations.class_relations(state.signatures, state.covered, np.arange(13), 30.0, 3)
         dense = np.zeros((78, 78))

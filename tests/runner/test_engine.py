@@ -9,14 +9,12 @@ import optax
 import pytest
 
 import c2prompt_jax as c2
-from c2prompt_jax.backends.journal import Journal
-from c2prompt_jax.backends.vmap.backend import VmappedClients
 from c2prompt_jax.backends.vmap.batches import draw_schedule
 from c2prompt_jax.base.arrays import pytree
 from c2prompt_jax.base.seeds import random_for
 from c2prompt_jax.methods.objective import Objective
 from c2prompt_jax.methods.recipe import Recipe
-from tests.toys import assert_agree, play, simulate, toy_config
+from tests.toys import assert_agree, clients_of, play, simulate, toy_config
 
 
 def uneven_data():
@@ -28,18 +26,18 @@ def uneven_data():
 
 
 def images_of(simulation, client):
-    stock, (store, _, form, shape) = simulation.device_cache.held[client], simulation.experiment.data.training_images
-    return store.load(stock.rows, form, shape) / np.float32(255), stock
+    held, (store, _, form, shape) = simulation.device_cache.held[client], simulation.experiment.data.training_images
+    return store.load(held.rows, form, shape) / np.float32(255), held
 
 
 def test_a_vmapped_round_agrees_with_a_plain_loop():
     """The loop follows the method's description: whole passes, the whole pool mixed, no padding and no sharing."""
     sgd = {"train__optimizer": "sgd", "train__learning_rate": 0.05, "train__augment": "flip", "train__epochs": 5}
     simulation = simulate(toy_config(**sgd, runtime__client_chunk=2, runtime__micro_batch=4), data=uneven_data())
-    state, now = play(simulation, 1).method, simulation.timeline.round(1)
-    clients = VmappedClients(simulation.device_cache, simulation.federation, now, Journal())
-    _, uploads = simulation.server.method.train(state, now, clients)
-    backbone, sizes = simulation.frozen.backbone, [len(stock.rows) for stock in simulation.device_cache.held.values()]
+    played = play(simulation, 1)
+    state, now = played.method, simulation.timeline.round(1)
+    _, uploads = simulation.server.method.train(state, now, clients_of(simulation, played))
+    backbone, sizes = simulation.frozen.backbone, [len(held.rows) for held in simulation.device_cache.held.values()]
     assert len({-(-size // 11) for size in sizes}) > 1
 
     def model(params, task, pixels, tokens):
@@ -69,19 +67,19 @@ def test_a_vmapped_round_agrees_with_a_plain_loop():
 
     with_tokens = random_for(0, "training with tokens", 1).uniform(size=100) < 0.5
     for client in range(3):
-        pixels, stock = images_of(simulation, client)
+        pixels, held = images_of(simulation, client)
         params = start = jax.tree.map(
             lambda leaf, row=client: np.asarray(leaf[row]), {"prompts": state.pool, "head": state.heads}
         )
-        schedule = draw_schedule((0, "training", 1, client), stock.shapes, simulation.federation.train, 11, 5)
+        schedule = draw_schedule((0, "training", 1, client), held.shapes, simulation.federation.train, 11, 5)
         histogram = np.zeros(uploads.histograms.shape[1:])
         for step, (positions, flips, _) in enumerate(zip(*schedule, strict=True)):
             positions = positions[positions >= 0]
-            weights = np.exp(1 - np.asarray(state.self_relation)[client, stock.labels[positions]])
+            weights = np.exp(1 - np.asarray(state.self_relation)[client, held.labels[positions]])
             current = params
             for position, flip, weight in zip(positions, flips, weights / weights.sum(), strict=False):
-                label, image = stock.labels[position], pixels[position, :, ::-1] if flip else pixels[position]
-                tokens = np.asarray(state.compensation)[client, label, : 3 * with_tokens[step]]
+                label, image = held.labels[position], pixels[position, :, ::-1] if flip else pixels[position]
+                tokens = played.clients["compensation"][client, label, : 3 * with_tokens[step]]
                 gradient, alpha = example_gradient(
                     current, start, client, image, tokens, label, 1 / len(positions), weight
                 )
@@ -100,15 +98,15 @@ class Regression(Objective):
 
 def test_padded_steps_leave_adam_alone():
     simulation = simulate(toy_config("powder", runtime__client_chunk=3, runtime__keep_gb=0), data=uneven_data())
-    clients = VmappedClients(simulation.device_cache, simulation.federation, simulation.timeline.round(0), Journal())
+    clients = clients_of(simulation, simulation.init())
     trained = clients.minimise("fit", Regression(), np.zeros((3, 3), np.float32), Recipe("adam", 0.1, 9))
     for client in range(3):
-        pixels, stock = images_of(simulation, client)
+        pixels, held = images_of(simulation, client)
         params, mean, square = np.zeros((3, 3))
         for step, positions in enumerate(
-            draw_schedule((0, "fit", 0, client), stock.shapes, simulation.federation.train, 11, 9).positions, 1
+            draw_schedule((0, "fit", 0, client), held.shapes, simulation.federation.train, 11, 9).positions, 1
         ):
-            inputs, labels = pixels[positions[positions >= 0]].mean((1, 2)), stock.labels[positions[positions >= 0]]
+            inputs, labels = pixels[positions[positions >= 0]].mean((1, 2)), held.labels[positions[positions >= 0]]
             gradient = 2 * (inputs @ params - labels) @ inputs / len(labels)
             mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
             params = params - 0.1 * mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)

@@ -6,6 +6,7 @@ from scipy.stats import ttest_rel
 
 import c2prompt_jax as c2
 from c2prompt_jax.backends.vmap.evaluation import Evaluator
+from c2prompt_jax.data.catalogue import Split
 from tests.colours import colour_config
 from tests.study.test_reports import noisy, rows_of
 
@@ -23,7 +24,7 @@ def test_no_test_image_is_looked_at(scenario, monkeypatch, capsys):
     monkeypatch.setattr(Evaluator, "guess", watched)
     blind = c2.run(config, data=noisy())
     printed = capsys.readouterr().out
-    assert seen == {c2.catalogue.Split.VALIDATION}
+    assert seen == {Split.VALIDATION}
     assert "Validation" in printed and "Test," not in printed
     assert np.isnan(blind.accuracy).all() and blind.metrics["defined"]["avg"] is None
 
