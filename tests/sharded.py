@@ -3,15 +3,28 @@
 import sys
 
 from tests.colours import colour_config, colours
-from tests.toys import assert_agree, play, simulate
+from tests.toys import assert_agree, assert_updates_agree, play_for_updates, simulate
+
+ROUNDS = 3  # The last is in the second phase, whose slots are drawn beside trained and mixed ones.
+
+
+def compare_layouts(method, scenario, mode):
+    shared = {"federation__mode": mode, "train__optimizer": "sgd", "train__learning_rate": 0.15, "train__epochs": 1}
+    if method == "c2prompt":
+        shared["method__lcdc"] = False  # Its tokens are trained by Adam, which amplifies rounding.
+        shared["method__tau"] = 100.0  # Aggregation then leaves the components linearly dependent.
+    one, four = (
+        simulate(colour_config(method, scenario, **shared, **layout), data=colours())
+        for layout in ({"runtime__devices": 1}, {"runtime__client_shards": 2})
+    )
+    (expected, expected_updates), (found, updates) = (play_for_updates(engine, ROUNDS) for engine in (one, four))
+    if one.server.method.trains:
+        assert_updates_agree(updates, expected_updates)
+    assert_agree((found.method, found.clients), (expected.method, expected.clients), 1e-3)
+    assert four.evaluate(found) == one.evaluate(expected)
+    return dict(four.execution.devices.mesh.shape)
+
 
 if __name__ == "__main__":
     for case in sys.argv[1:]:
-        method, scenario, mode = case.split(":")
-        shared = {"federation__mode": mode, "train__optimizer": "sgd", "train__learning_rate": 1e-4, "train__epochs": 1}
-        states = []
-        for layout in {"runtime__devices": 1}, {"runtime__client_shards": 2}:
-            engine = simulate(colour_config(method, scenario, **shared, **layout), data=colours())
-            states.append(play(engine, 3))
-        assert_agree(states[1].method, states[0].method, 1e-3)
-        print(case, dict(engine.execution.devices.mesh.shape), engine.evaluate(states[1])["test"]["accuracy"])
+        print(case, compare_layouts(*case.split(":")))

@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,11 +13,15 @@ import numpy as np
 import c2prompt_jax as c2
 from c2prompt_jax.backends.journal import Journal
 from c2prompt_jax.backends.memory import WithMemory
+from c2prompt_jax.backends.vmap.backend import VmapBackend
 from c2prompt_jax.config import set_field
 from c2prompt_jax.methods import Clients
+from c2prompt_jax.methods.requests import is_training
 from c2prompt_jax.runner.engine import Engine
 
 ROOT = Path(__file__).parent.parent
+
+_SMALLEST_UPDATE = 1e-4  # A thousand times the rounding of a float32 parameter near 1.
 
 TOY = {
     "backbone.name": "random:tiny",
@@ -64,6 +70,34 @@ def clients_of(simulation, state, journal=None):
     return Clients(backend, simulation.federation, simulation.timeline.round(state.rounds_done))
 
 
+@contextmanager
+def watching_updates():
+    """Gives a list that gains the clients' updates, [K, ...], at each local training.
+
+    They are measured from what a client was sent, so neither a newly drawn slot nor a rule's mixing is among them.
+    """
+    updates, answer = [], VmapBackend.answer
+
+    def watched(backend, request):
+        reply = answer(backend, request)
+        if is_training(request):
+            updates.append(difference(reply.values.params, request.params))
+        return reply
+
+    with mock.patch.object(VmapBackend, "answer", watched):
+        yield updates
+
+
+def play_for_updates(simulation, rounds):
+    """The last state, and the clients' updates in each round."""
+    with watching_updates() as updates:
+        return play(simulation, rounds), updates
+
+
+def difference(after, before):
+    return jax.tree.map(lambda new, old: np.asarray(new, float) - np.asarray(old, float), after, before)
+
+
 def launch(*flags, **options):
     """Starts `launch.py` as a user would."""
     options["env"] = os.environ | {"PYTHONUNBUFFERED": "1"} | options.get("env", {})
@@ -78,6 +112,14 @@ def assert_agree(found, expected, tolerance=1e-4):
         mine, theirs = np.asarray(mine, float), np.asarray(theirs, float)
         assert mine.shape == theirs.shape, path
         assert np.abs(mine - theirs).max() <= tolerance * np.abs(theirs).max(), (path, np.abs(mine - theirs).max())
+
+
+def assert_updates_agree(found, expected, tolerance=1e-3):
+    """Also that every leaf moved, since parameters that stay where they were agree whatever the code does."""
+    assert jax.tree.leaves(expected), "Nothing was trained."
+    for path, update in jax.tree.leaves_with_path(expected):
+        assert np.abs(update).max() > _SMALLEST_UPDATE, (path, np.abs(update).max())
+    assert_agree(found, expected, tolerance)
 
 
 def assert_identical(found, expected):

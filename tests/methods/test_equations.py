@@ -11,7 +11,7 @@ from scipy.special import log_softmax, softmax
 import c2prompt_jax as c2
 from c2prompt_jax.aggregation import Uploads, class_aware, class_aware_weights, mix
 from c2prompt_jax.equations import distributions, losses, prompts, relations
-from tests.toys import ROOT, assert_agree
+from tests.toys import ROOT, assert_agree, assert_identical
 
 SEEDS = range(5)
 
@@ -139,6 +139,37 @@ def test_new_slots_are_orthonormal_to_earlier_ones_while_there_is_room():
     assert keys[1:3].reshape(6, 10) @ keys[:3].reshape(9, 10).T == pytest.approx(np.eye(9)[3:], abs=1e-5)
     assert keys[3] @ keys[3].T == pytest.approx(np.eye(3), abs=1e-5)
     assert values[3:] @ values.T == pytest.approx(np.eye(12)[3:], abs=1e-5)
+
+
+def drawn_beside(earlier, stable=True):
+    """The third slot's keys [N, D], drawn after two slots whose keys are `earlier` [2 N, D]."""
+    pool = np.concatenate([earlier, np.zeros((3, 17))]).reshape(3, 1, 3, 17).astype(np.float32)
+    noise = np.random.default_rng(1).normal(size=pool.shape)
+    return np.asarray(prompts.add_slots({"K": pool}, {"K": noise}, np.arange(3) == 2, stable)["K"][2, 0])
+
+
+def mixed_components(rounding):
+    """Six components that span two directions, as aggregation leaves them, with the rounding of that seed."""
+    random = np.random.default_rng(0)
+    exact = random.dirichlet(np.ones(2), 6) @ random.normal(size=(2, 17))
+    return exact * (1 + 1e-7 * np.random.default_rng(rounding).normal(size=exact.shape))
+
+
+def test_rounding_in_dependent_components_does_not_change_a_new_slot():
+    drawn = drawn_beside(mixed_components(rounding=2))
+    assert_agree(drawn_beside(mixed_components(rounding=3)), drawn, 1e-5)
+    assert drawn @ drawn.T == pytest.approx(np.eye(3), abs=1e-5)
+    assert drawn @ mixed_components(rounding=2).T == pytest.approx(np.zeros((3, 6)), abs=1e-5)
+
+
+def test_rounding_in_dependent_components_changes_the_first_releases_draw():
+    first, second = (drawn_beside(mixed_components(rounding), stable=False) for rounding in (2, 3))
+    assert np.abs(first - second).max() > 0.1
+
+
+def test_beside_independent_components_a_slot_is_drawn_as_in_the_first_release():
+    earlier = np.random.default_rng(0).normal(size=(6, 17))
+    assert_identical(drawn_beside(earlier), drawn_beside(earlier, stable=False))
 
 
 def test_nothing_factorises_on_the_device():

@@ -9,9 +9,10 @@ from sklearn.neighbors import NearestCentroid
 
 import c2prompt_jax as c2
 from c2prompt_jax import cli
+from c2prompt_jax.base.arrays import take
 from c2prompt_jax.runner.engine import Engine
 from tests.colours import SCENARIOS, colour_config, colours, scores
-from tests.toys import assert_agree, play, simulate, toy_flags
+from tests.toys import assert_agree, assert_updates_agree, play, play_for_updates, simulate, toy_flags
 
 EVEN = {"class_incremental": {"scenario__beta": 100}}  # So that a client alone has every class.
 
@@ -46,9 +47,10 @@ def test_a_client_alone_is_a_run_of_its_images_only():
     settings = replace(together.experiment.settings, federation=type(together.experiment.settings.federation)())
     only = replace(data, plan=replace(data.plan, tasks=tasks, clients=1))
     single = Engine(replace(together.experiment, settings=settings, data=only))
-    found, expected = play(together, 4).method[0], play(single, 4).method
-    assert_agree(found.pool, expected.pool, 1e-3)
-    assert_agree(found.heads, expected.heads, 1e-3)
+    (state, updates), (expected, expected_updates) = (play_for_updates(engine, 4) for engine in (together, single))
+    assert_updates_agree(take(updates, 0), take(expected_updates, 0))
+    assert_agree(state.method[0].pool, expected.method.pool, 1e-3)
+    assert_agree(state.method[0].heads, expected.method.heads, 1e-3)
 
 
 def test_alone_is_the_mean_of_the_clients_own_models_on_every_task():

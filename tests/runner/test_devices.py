@@ -12,8 +12,19 @@ import time
 import jax
 import pytest
 
+import c2prompt_jax as c2
 from c2prompt_jax.store.checkpoints import Checkpoints
-from tests.toys import ROOT, assert_agree, launch, play, simulate, toy_config, toy_flags
+from tests.toys import (
+    ROOT,
+    assert_agree,
+    assert_updates_agree,
+    difference,
+    launch,
+    play_for_updates,
+    simulate,
+    toy_config,
+    toy_flags,
+)
 
 # Under SGD and without compensation, since Adam amplifies the rounding by which layouts differ.
 SETTINGS = {
@@ -26,6 +37,7 @@ SETTINGS = {
     "method.lcdc": False,
     "method.blocks": 7,
     "evaluation.task_free": False,
+    "runtime.record_uploads": True,
 }
 
 
@@ -57,12 +69,18 @@ def finish(process):
 @pytest.fixture(scope="module")
 def on_one_device():
     simulation = simulate(toy_config(**SETTINGS))
-    state = play(simulation, 4)
-    return state.method, simulation.evaluate(state)["test"]["accuracy"]
+    state, updates = play_for_updates(simulation, 4)
+    return state.method, updates, simulation.evaluate(state)["test"]["accuracy"]
+
+
+def updates_in(uploads):
+    return {"prompts": uploads.updates, "head": difference(uploads.heads, uploads.previous_heads)}
 
 
 def assert_ends_alike(workdir, on_one_device):
-    state, accuracy = on_one_device
+    state, updates, accuracy = on_one_device
+    recording = c2.Recording(workdir)
+    assert_updates_agree([updates_in(recording.uploads(number)) for number in recording.rounds], updates)
     stored = Checkpoints(workdir / "checkpoints").restore(state).state
     assert_agree((stored.pool, stored.heads), (state.pool, state.heads), 1e-3)  # Four rounds compound the rounding.
     assert json.loads((workdir / "results.json").read_text())["accuracy"][-1] == accuracy
@@ -73,6 +91,7 @@ def test_a_checkpoint_from_four_devices_resumes_on_eight(on_one_device, tmp_path
     assert_ends_alike(tmp_path, on_one_device)
     (tmp_path / "results.json").unlink()
     shutil.rmtree(tmp_path / "checkpoints/round-0004")
+    shutil.rmtree(tmp_path / "records/round-0003")
     output = finish(start(tmp_path, 8, "--config.runtime.client_shards=2"))
     assert "8 x cpu" in output
     assert "Resuming after 3" in output
@@ -97,8 +116,15 @@ def test_two_hosts_agree_and_survive_losing_one(on_one_device, tmp_path):
     assert_ends_alike(tmp_path, jax.device_get(on_one_device))
 
 
-def test_baselines_and_bounds_on_a_mesh():
-    cases = ["ridge:class_incremental:federated", "fed_l2p:domains:federated", "linear:overlapping:alone"]
+@pytest.mark.parametrize(
+    "cases",
+    [
+        ["ridge:class_incremental:federated", "fed_l2p:domains:federated", "linear:overlapping:alone"],
+        ["c2prompt:overlapping:federated"],
+    ],
+    ids=["baselines and bounds", "slots drawn after class-aware aggregation"],
+)
+def test_a_mesh_trains_as_one_device_does(cases):
     flags = f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=4"
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags}
     done = subprocess.run(

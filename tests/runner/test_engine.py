@@ -1,20 +1,33 @@
 """The engine computes what a plain loop over clients would, however it is asked to execute."""
 
 import logging
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 
 import c2prompt_jax as c2
+from c2prompt_jax.backends.vmap import job, steps
 from c2prompt_jax.backends.vmap.batches import draw_schedule
-from c2prompt_jax.base.arrays import pytree
+from c2prompt_jax.backends.vmap.mesh import over_clients
+from c2prompt_jax.base.arrays import count_values, named_leaves, pytree
 from c2prompt_jax.base.seeds import random_for
 from c2prompt_jax.methods.objective import Objective
 from c2prompt_jax.methods.recipe import Recipe
-from tests.toys import assert_agree, clients_of, play, simulate, toy_config
+from tests.toys import (
+    assert_agree,
+    assert_updates_agree,
+    clients_of,
+    difference,
+    play,
+    play_for_updates,
+    simulate,
+    toy_config,
+)
 
 
 def uneven_data():
@@ -86,7 +99,7 @@ def test_a_vmapped_round_agrees_with_a_plain_loop():
                 params = jax.tree.map(lambda value, slope: value - 0.05 * np.asarray(slope), params, gradient)
                 histogram[..., simulation.timeline.task_classes[client, label]] += alpha / 5
         found = jax.tree.map(lambda leaf, row=client: leaf[row], {"prompts": uploads.prompts, "head": uploads.heads})
-        assert_agree(*(jax.tree.map(np.subtract, trained, start) for trained in (found, params)), 2e-4)
+        assert_updates_agree(difference(found, start), difference(params, start), 2e-4)
         assert_agree(uploads.histograms[client], histogram)
 
 
@@ -119,8 +132,9 @@ def test_kept_views_and_chunks_change_nothing():
     kept = simulate(toy_config(**shared, runtime__client_chunk=2, runtime__micro_batch=4), data=uneven_data())
     streamed = simulate(toy_config(**shared, runtime__client_chunk=3, runtime__keep_gb=0), data=uneven_data())
     assert (len(kept.execution.kept), len(streamed.execution.kept)) == (4, 0)
-    states = [play(simulation, 3) for simulation in (kept, streamed)]
+    states, updates = zip(*(play_for_updates(simulation, 3) for simulation in (kept, streamed)), strict=True)
     # Compensation tokens are trained by Adam, which amplifies rounding.
+    assert_updates_agree(*updates, 1e-3)
     assert_agree(*((state.method.pool, state.method.heads, state.method.relations) for state in states), 1e-3)
     assert_agree(*(state.method.class_moments for state in states))
 
@@ -138,10 +152,46 @@ def test_nothing_compiles_after_the_second_phase(caplog):
     assert compiled[2:] == [[], []]
 
 
-def test_weights_are_in_no_state():
-    simulation = simulate(toy_config())
-    weight_shapes = {leaf.shape for leaf in jax.tree.leaves(simulation.frozen.backbone.blocks)}
-    assert weight_shapes.isdisjoint(leaf.shape for leaf in jax.tree.leaves(simulation.init().method))
+def weights_in(tree, simulation):
+    """The names of the backbone's matrices whose values `tree` holds, in whatever shape."""
+    values = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+    blocks = named_leaves(simulation.experiment.weights.backbone.blocks)
+    by_block = {
+        f"{name} {index}": row for name, leaf in blocks.items() if leaf.ndim == 3 for index, row in enumerate(leaf)
+    }
+    return [name for name, matrix in by_block.items() if np.isin(matrix, values).mean() > 0.5]
+
+
+def test_weights_are_in_no_trained_state_memory_or_checkpoint(tmp_path):
+    config, rule = toy_config(scenario__phases=2, runtime__record_uploads=True), c2.aggregation.fedadam()
+    simulation = simulate(config, rule)
+    state = play(simulation, 3)
+    assert len(weights_in(simulation.frozen, simulation)) == 8 * 6
+    for part in state.method, state.rule, state.clients:
+        assert weights_in(part, simulation) == []
+
+    c2.run(config, tmp_path, rule)
+    items = [file.parent for file in tmp_path.rglob("_METADATA")]
+    assert {item.name for item in items} == {"state", "memory", "clients"}
+    with ocp.StandardCheckpointer() as reader:
+        assert weights_in([reader.restore(item) for item in items], simulation) == []
+
+
+def test_weights_are_neither_in_the_optimiser_nor_on_the_client_axis(monkeypatch):
+    simulation, calls = simulate(toy_config(runtime__client_chunk=3)), []
+    monkeypatch.setattr(job, "over_clients", lambda *arguments: calls.append(arguments) or over_clients(*arguments))
+    uploads = simulation.round(simulation.init())[1].uploads
+    *_, training = (arguments for arguments in calls if arguments[0] is steps.descend)
+    client, carry, _ = training[-1]
+    trained = over_clients(*training)[0]
+    assert weights_in((client, carry, trained), simulation) == []
+    # Adam has two moments of each trained value, and a count for each client.
+    assert count_values(trained[1]) == 2 * count_values((uploads.prompts, uploads.heads)) + 3
+
+    shapes = set(re.findall(r"tensor<([\dx]+)xf32>", over_clients.lower(*training).as_text()))
+    of_the_mlp = {shape for shape in shapes if re.search(r"(^|x)(32x64|64x32)$", shape)}
+    assert of_the_mlp and "1x3x4x32" in shapes  # A head, on the axes [row, lane].
+    assert {shape for shape in of_the_mlp if re.search(r"(^|x)1x3x", shape)} == set()
 
 
 def test_a_non_finite_loss_names_its_source():

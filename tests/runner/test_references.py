@@ -5,10 +5,19 @@ import numpy as np
 import pytest
 
 import c2prompt_jax as c2
+from c2prompt_jax.base.arrays import take
 from c2prompt_jax.runner import references
 from c2prompt_jax.runner.engine import Engine
 from c2prompt_jax.store.checkpoints import Checkpoints
-from tests.toys import assert_agree, play, simulate, toy_config
+from tests.toys import (
+    assert_agree,
+    assert_updates_agree,
+    play,
+    play_for_updates,
+    simulate,
+    toy_config,
+    watching_updates,
+)
 
 SGD = {"train__optimizer": "sgd", "train__learning_rate": 0.05}
 
@@ -16,7 +25,8 @@ SGD = {"train__optimizer": "sgd", "train__learning_rate": 0.05}
 def test_a_reference_is_the_task_run_alone(tmp_path):
     together = simulate(toy_config(**SGD))
     checkpoints = Checkpoints(tmp_path)
-    accuracy = references.train_references(together, references.reference_servers(together), checkpoints)
+    with watching_updates() as updates:
+        accuracy = references.train_references(together, references.reference_servers(together), checkpoints)
 
     # Draws depend on the client, and of the references only the first has the number that it would have alone.
     experiment, task = together.experiment, together.experiment.data.plan.tasks[0]
@@ -24,7 +34,8 @@ def test_a_reference_is_the_task_run_alone(tmp_path):
         experiment.data, plan=replace(experiment.data.plan, tasks=(task,), clients=1, phases=task.last_phase + 1)
     )
     alone = Engine(replace(experiment, data=data))
-    first, last = play(alone, 1), play(alone, data.timeline.rounds)
+    first, (last, expected_updates) = play(alone, 1), play_for_updates(alone, data.timeline.rounds)
+    assert_updates_agree(take(updates[: alone.rounds], 0), take(expected_updates, 0))
     assert [accuracy[name][0] for name in ("one_round", "all_rounds")] == [
         alone.evaluate(s)["test"]["accuracy"][0] for s in (first, last)
     ]
