@@ -58,15 +58,14 @@ def test_any_rule_can_be_replayed(recorded):
 
 def test_a_fork_is_a_run_whose_rule_changes_at_that_round(recorded, tmp_path):
     assert scores(c2.fork(recorded.workdir, 1, data=colours())) == scores(recorded)
-    # In the last phase, since rounding decides part of a slot that is drawn after others were averaged.
-    source = c2.run(recorded_config(runtime__keep_rounds=2), tmp_path / "source", data=colours()).workdir
-    forked = c2.fork(source, 2, tmp_path / "fork", rules.fedavgm(), data=colours())
+    source = c2.run(recorded_config(runtime__keep_rounds=1), tmp_path / "source", data=colours()).workdir
+    forked = c2.fork(source, 1, tmp_path / "fork", rules.fedavgm(), data=colours())
     switching = c2.run(
-        recorded_config(), aggregator=rules.schedule({0: rules.class_aware(), 2: rules.fedavgm()}), data=colours()
+        recorded_config(), aggregator=rules.schedule({0: rules.class_aware(), 1: rules.fedavgm()}), data=colours()
     )
     losses = [[entry["loss"] for entry in each.report["rounds"]] for each in (forked, switching, recorded)]
     steps = [
-        [entry["diagnostics"]["step_length"] for entry in each.report["rounds"][2:]] for each in (forked, switching)
+        [entry["diagnostics"]["step_length"] for entry in each.report["rounds"][1:]] for each in (forked, switching)
     ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
     assert steps[0] == pytest.approx(steps[1], rel=1e-3)
