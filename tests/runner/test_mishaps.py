@@ -43,8 +43,7 @@ def test_a_colleagues_runtime_is_never_used(sample, tmp_path, monkeypatch):
     manifest["config"]["runtime"] |= theirs
     (sample / "experiment.json").write_text(json.dumps(manifest))
     used = []
-    for module in ("run", "recording"):
-        monkeypatch.setattr(f"c2prompt_jax.runner.{module}.use_compilation_cache", used.append)
+    monkeypatch.setattr("c2prompt_jax.runner.engine.use_compilation_cache", used.append)
     c2.fork(sample, 1)
     c2.Recording(sample).replay(None, 0)
     assert [getattr(runtime, name) for runtime in used for name in theirs] == [None] * 6
