@@ -324,6 +324,26 @@ def test_a_fold_that_counts_padding():
     assert_fails(head_with(start_phase=start_phase), "padding", "In 'features'", place(features), "batch.mask is False")
 
 
+def test_padding_in_a_clients_memory_counts_only_if_a_model_reads_it():
+    def features(backbone, own, batch):
+        return batch.query.sum(0)[:6]
+
+    class Remembering(Head):
+        def initial_client_memory(self):
+            return {"sums": jnp.zeros(6)}
+
+        def start_phase(self, head, now, clients):
+            clients.sum("features", features, combine=jnp.add, keep="sums")
+            return head
+
+    class Reading(Remembering):
+        def personal_predictor(self, head, now):
+            return self.predictor(head | {"bias": methods.Memory("sums")}, now)
+
+    assert check(Remembering, only="padding") is None
+    assert_fails(Reading, "padding", "In 'features'", place(features))
+
+
 def test_a_masked_mean_still_depends_on_the_micro_batch():
     @methods.pytree
     class MaskedMean(Loss):

@@ -32,7 +32,7 @@ def check_empty_client(run: ToyRun) -> None:
         while state.rounds_done < engine.rounds:
             state = play(engine, server, state)
     # Only after one round, since control variates are rightly averaged over all clients, and act from the next.
-    if title := first_difference(_bounded(found), _bounded(outputs(run.engine, run.predictors[0], 0))):
+    if title := first_difference(found, outputs(run.engine, run.predictors[0], 0)):
         raise C2PromptError(
             f"One more client, which has no images, changes the {title} after the first round. In "
             f"{located(run.method.commit)} or wherever clients are averaged, weigh them by uploads.images or "
@@ -67,11 +67,6 @@ def check_dropout(run: ToyRun) -> None:
                 f"{located(run.method.commit)}, take no client's row by its position: an inactive one keeps its "
                 "previous values. Weigh the rows by uploads.images, as methods.store_shared does."
             )
-
-
-def _bounded(logits: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Without the huge values that mask a class, beside which any difference would be small."""
-    return {title: np.where(values < -1e6, -np.inf, values) for title, values in logits.items()}
 
 
 def _with_newcomer(plan: Plan) -> Plan:

@@ -1,4 +1,4 @@
-"""Checks a method in under a minute, on generated images and a small random backbone."""
+"""Checks a method on generated images and a small random backbone."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -48,7 +48,8 @@ def check_method(
     Args:
         method: A class, registered or not, or a name.
         fields: Config fields by dotted name, such as `{"method.rank": 2, "train.learning_rate": 0.1}`.
-        scenarios: By default, one that gives the task at test time and one that does not.
+        scenarios: By default, one that gives the task at test time and one that does not. Together they take
+            about a minute on two cores, and up to two for a method with a pool of slots. One takes a third less.
         skip: Checks that the method fails by design: any of "resuming", "export", "batch_independence", "padding",
             "micro_batches", "rows", "empty_client", "dropout" and "learning". Shapes are always checked.
     """

@@ -1,7 +1,7 @@
 """Checks that the clients' answers depend neither on what pads a batch nor on how the work is cut up."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -9,18 +9,21 @@ import numpy as np
 
 from c2prompt_jax.backbone.vit import Backbone
 from c2prompt_jax.backends.journal import Journal
+from c2prompt_jax.backends.memory import personalised
 from c2prompt_jax.backends.shapes import example_batch, one_client
 from c2prompt_jax.backends.vmap.batches import Schedule
 from c2prompt_jax.backends.vmap.device_cache import DeviceCache
 from c2prompt_jax.backends.vmap.inputs import Feed
 from c2prompt_jax.base.arrays import Array, PyTree, take, used_inputs
 from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.federation.state import RunState
 from c2prompt_jax.methods import Batch
-from c2prompt_jax.methods.requests import Backend, Minimise, OverImages, Sum
+from c2prompt_jax.methods.requests import Backend, Minimise, OverImages, Reply, Request, Sum
 from c2prompt_jax.runner.engine import Engine
-from c2prompt_jax.testing.method.findings import located
+from c2prompt_jax.testing.method.findings import first_difference, located
+from c2prompt_jax.testing.method.predictions import outputs
 from c2prompt_jax.testing.method.probes import changed_part, probe, resolved
-from c2prompt_jax.testing.method.toy_run import ToyRun, engine_for
+from c2prompt_jax.testing.method.toy_run import ToyRun, engine_for, play, watched
 
 
 def check_padding(run: ToyRun) -> None:
@@ -46,8 +49,37 @@ def _changed_by(backend: Backend, run: ToyRun) -> Iterator[tuple[OverImages | Mi
     usual = run.engine.backend(Journal())
     for marked, _, number in run.asked:
         request = resolved(marked, run.states[number + 1].clients)
-        if part := changed_part(request, probe(backend, request), probe(usual, request)):
+        part = changed_part(request, probe(backend, request), probe(usual, request))
+        is_stored = marked.keep is not None and isinstance(request, OverImages)
+        if part and (not is_stored or _changes_a_model(run, _ForOnePurpose(request.purpose, backend, usual))):
             yield request, part
+
+
+@dataclass(frozen=True)
+class _ForOnePurpose:
+    purpose: str
+    backend: Backend
+    otherwise: Backend
+
+    def answer(self, request: Request) -> Reply:
+        return (self.backend if request.purpose == self.purpose else self.otherwise).answer(request)
+
+
+def _changes_a_model(run: ToyRun, backend: Backend) -> bool:
+    """An entry of a client's memory may hold anything in places that are marked as empty, as `Exemplars` does."""
+    engine, state = run.engine, run.states[0]
+    server = watched(replace(engine.server, method=run.method), state)
+    while state.rounds_done < engine.rounds:
+        state = play(engine, server, state, backend)
+
+    def models(last: RunState) -> PyTree:
+        number = engine.rounds - 1
+        personal = run.method.personal_predictor(last.method, engine.timeline.round(number))
+        clients = () if personal is None else range(engine.timeline.clients)
+        own = [outputs(engine, personalised(personal, last.clients, client), number) for client in clients]
+        return last.method, own
+
+    return first_difference(models(state), models(run.states[-1])) is not None
 
 
 def _weighs_padding(request: Minimise) -> bool:

@@ -31,7 +31,8 @@ def outputs(
         seen = engine.timeline.seen_classes(engine.timeline.round(round_number).phase)
         score = forward.unknown_score(engine.frozen, predictor, seen, *_inputs(engine, predictor, images))
         found["unknown scores"] = np.asarray(score)
-    return found
+    # Beside the huge values that mask a class, any difference would be small.
+    return {title: np.where(values < -1e6, -np.inf, values) for title, values in found.items()}
 
 
 def check_logits(run: ToyRun) -> None:
@@ -80,7 +81,7 @@ def check_batch_independence(run: ToyRun) -> None:
     for predictor, number, _ in _tested(run):
         found = outputs(run.engine, predictor, number, among_others)
         for title, wanted in outputs(run.engine, predictor, number).items():
-            if differs(found[title][kept].clip(-1e4), wanted[kept].clip(-1e4), tolerance=1e-5):
+            if differs(found[title][kept], wanted[kept], tolerance=1e-5):
                 function = predictor.unknown_score if title == "unknown scores" else predictor.predict
                 raise C2PromptError(
                     f"The {title} that {located(function)} gives an image depend on the other images of its batch. "
@@ -113,9 +114,9 @@ def _accuracy(engine: Engine, model: _Tested, task: int) -> float:
 
 
 def _tasks(engine: Engine, round_number: int) -> list[int | None]:
-    started: list[int | None] = np.flatnonzero(engine.timeline.round(round_number).started_tasks).tolist()
+    started = np.flatnonzero(engine.timeline.round(round_number).started_tasks).tolist()
     always_told = engine.timeline.task_known and not engine.experiment.settings.evaluation.task_free
-    return started if always_told else [*started, None]
+    return [*started] if always_told else [*started, None]
 
 
 def _title(task: int | None) -> str:

@@ -19,14 +19,14 @@ def check_resuming(run: ToyRun) -> None:
     server = watched(server, first)
     for before, after in zip(run.states, run.states[1:], strict=False):
         if path := _first_change(play(engine, server, before), after):
-            raise _unseeded(f"In round {before.rounds_done}, two equal runs of {located(run.method.train)}", path)
+            raise _unseeded(f"Two equal runs of round {before.rounds_done}", path)
 
     for before, after in zip(run.states[1:], run.states[2:], strict=False):
         resumed = f"A new instance that resumes after round {before.rounds_done - 1}"
         with advising(_kept_on_self(run)):
             state = play(engine, watched(*new_server(engine)), before)
         if path := _first_change(state, after):
-            raise C2PromptError(f"{resumed} gets another {path} from {located(run.method.train)}. {_kept_on_self(run)}")
+            raise C2PromptError(f"{resumed} gets another {path}. {_kept_on_self(run)}")
 
 
 def check_export(run: ToyRun) -> None:

@@ -75,5 +75,5 @@ def _as_sent(client: int, leaf: Any) -> Any:
         return PerPhase(jax.tree.map(partial(_as_sent, client), leaf.value))
     if not isinstance(leaf, Rows):
         return leaf
-    needed = np.asarray(leaf.needed[client] if np.ndim(leaf.needed) == 2 else leaf.needed, bool)
+    needed: Any = np.asarray(leaf.needed[client] if np.ndim(leaf.needed) == 2 else leaf.needed, bool)
     return Rows(where_rows(needed, leaf.table, jax.tree.map(np.zeros_like, leaf.table)), leaf.needed)

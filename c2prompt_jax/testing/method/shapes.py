@@ -40,16 +40,18 @@ def check_next_state(state: PyTree, first: PyTree, hook: Any) -> None:
         if found.get(path) != wanted.get(path):
             before, after = wanted.get(path, "absent"), found.get(path, "absent")
             raise C2PromptError(f"{located(hook)} changes {path} from {before} to {after}. {remedy}")
-    if (after_tree := jax.tree.structure(state)) != (before_tree := jax.tree.structure(first)):
-        raise C2PromptError(f"{located(hook)} changes the state from {before_tree} to {after_tree}. {remedy}")
+    trees: list[Any] = [jax.tree.structure(first), jax.tree.structure(state)]
+    if trees[0] != trees[1]:
+        raise C2PromptError(f"{located(hook)} changes the state from {trees[0]} to {trees[1]}. {remedy}")
     require_finite(state, "state", hook)
 
 
 def check_result_of_train(result: Any, clients: int, train: Any) -> None:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Uploads)):
         raise C2PromptError(f"{located(train)} must return (state, uploads). methods.uploads_of makes the uploads.")
-    uploads = result[1]._replace(**dict.fromkeys(_WITHOUT_CLIENT_AXIS))
-    _require_client_axis(uploads, "uploads", clients, f"{located(train)} gives")
+    uploads = result[1]
+    by_client = {name: value for name, value in uploads._asdict().items() if name not in _WITHOUT_CLIENT_AXIS}
+    _require_client_axis(by_client, "uploads", clients, f"{located(train)} gives")
     trained, previous = (jax.tree.map(np.shape, tree) for tree in (uploads.prompts, uploads.previous))
     if str(trained) != str(previous):
         raise C2PromptError(

@@ -14,7 +14,7 @@ from c2prompt_jax.backends.vmap.mesh import Devices
 from c2prompt_jax.federation.server import Server
 from c2prompt_jax.federation.state import RunState
 from c2prompt_jax.methods import Method, Predictor
-from c2prompt_jax.methods.requests import Minimise, OverImages
+from c2prompt_jax.methods.requests import Backend, Minimise, OverImages
 from c2prompt_jax.runner.engine import Engine
 from c2prompt_jax.runner.experiment import Experiment
 from c2prompt_jax.store.checkpoints import Checkpoints
@@ -56,10 +56,10 @@ def watched(server: Server, first: RunState) -> Server:
     return replace(server, method=watcher)
 
 
-def play(engine: Engine, server: Server, state: RunState) -> RunState:
+def play(engine: Engine, server: Server, state: RunState, backend: Backend | None = None) -> RunState:
     """One round. It works on a copy, since a method may change its state in place."""
     journal = Journal()
-    return server.play(copy_of(state), engine.backend(journal), journal)[0]
+    return server.play(copy_of(state), backend or engine.backend(journal), journal)[0]
 
 
 def copy_of(state: RunState) -> RunState:
