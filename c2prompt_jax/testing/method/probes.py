@@ -14,7 +14,9 @@ from c2prompt_jax.methods.recipe import Optimizer
 from c2prompt_jax.methods.requests import Backend, Minimise, OverImages, Reply, Request
 from c2prompt_jax.testing.method.findings import by_path, differs, first_difference, largest, located
 
-_SGD_RATE, _SGD_STEPS = 0.05, 2
+_GRADIENT_ROUNDING = (
+    2e-4  # A gradient that should be zero, as of distillation at a first step, reaches a fifth of this.
+)
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,13 @@ def resolved(request: Any, memory: Entries) -> Any:
 
 
 def probe(backend: Backend, request: OverImages | Minimise) -> PyTree:
-    """The answer to a resolved request. For training, it has the updates of two steps of SGD as its `params`."""
+    """The answer to a resolved request. For training, it has the update of one step of SGD as its `params`.
+
+    The rate is 1, so that the update stands out from the parameters' last bits. A second step would amplify rounding.
+    """
     if not isinstance(request, Minimise):
         return backend.answer(request).values
-    recipe = request.recipe._replace(learning_rate=-_SGD_RATE, steps=_SGD_STEPS)
+    recipe = request.recipe._replace(learning_rate=-1.0, steps=1)
     trained = backend.answer(replace(request, recipe=recipe)).values
     if request.update_weights is not None:
         return trained
@@ -72,12 +77,11 @@ def changed_part(request: OverImages | Minimise, found: PyTree, wanted: PyTree) 
         path = first_difference({"result": found}, {"result": wanted})
         return path and f"the {path} of {located(request.function)}"
     terms = located(request.objective.terms)
-    updates, expected, starts = (by_path(tree, "params") for tree in (found.params, wanted.params, request.params))
+    updates, expected = by_path(found.params, "params"), by_path(wanted.params, "params")
     weight = 1.0 if request.update_weights is None else float(request.update_weights.sum())
-    # An update is known only to its parameter's last bits, and a gradient that should be zero is all rounding.
-    noise = 1e-5 * max(map(largest, expected.values()), default=0)
+    noise = weight * _GRADIENT_ROUNDING + 1e-5 * max(map(largest, expected.values()), default=0)
     for path, update in updates.items():
-        if differs(update, expected[path], rounding=noise + 5e-7 * weight * largest(starts[path])):
+        if differs(update, expected[path], rounding=noise):
             return f"the update of {path} under {terms}"
     path = first_difference({"tally": found.tally}, {"tally": wanted.tally})
     return path and f"the {path} of {terms}"
