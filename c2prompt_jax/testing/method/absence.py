@@ -9,14 +9,14 @@ import numpy as np
 from c2prompt_jax.backends.journal import Journal
 from c2prompt_jax.base.arrays import PyTree
 from c2prompt_jax.base.errors import C2PromptError
-from c2prompt_jax.federation.server import Server
+from c2prompt_jax.federation.server import Outcome, Server
 from c2prompt_jax.federation.state import RunState
 from c2prompt_jax.methods import Round
 from c2prompt_jax.methods.requests import Backend, Map, Minimise, Reply, Request, Sum
 from c2prompt_jax.scenarios.plan import Plan
 from c2prompt_jax.testing.method.findings import advising, first_difference, first_inequality, located
 from c2prompt_jax.testing.method.predictions import outputs
-from c2prompt_jax.testing.method.toy_run import ToyRun, engine_for, new_server, play, watched
+from c2prompt_jax.testing.method.toy_run import ToyRun, copy_of, engine_for, new_server, play, watched
 from c2prompt_jax.testing.method.watching import WatchedMethod
 
 
@@ -48,20 +48,21 @@ def check_dropout(run: ToyRun) -> None:
         now = engine.timeline.round(number)
         first_client = np.arange(len(now.active)) == now.active.argmax()
         with advising(f"Client {now.active.argmax()} dropped out of round {number}."):
-            state = _play_without(run, number, first_client, WatchedMethod)
-            garbled = _play_without(run, number, first_client, _GarblingLostAnswers)
+            state, outcome = _play_without(run, number, first_client, WatchedMethod)
+            garbled, _ = _play_without(run, number, first_client, _GarblingLostAnswers)
         if path := first_inequality({"state": garbled.method}, {"state": state.method}):
             raise C2PromptError(
                 f"The answer of a client that dropped out reaches {path}. In {located(run.method.train)}, use only "
                 "the rows that clients.answered marks, or leave the averaging to commit."
             )
         with advising(f"Every client dropped out of round {number}."):
-            idle = _play_without(run, number, now.active, WatchedMethod)
+            idle, _ = _play_without(run, number, now.active, WatchedMethod)
         of_others, of_none, of_all = (
             outputs(engine, run.method.predictor(each.method, now), number)
             for each in (state, idle, run.states[number + 1])
         )
-        if now.active.sum() > 1 and first_inequality(of_all, of_none) and not first_inequality(of_others, of_none):
+        others_learned = outcome.result and first_difference(outcome.result.prompts, outcome.result.previous)
+        if others_learned and first_inequality(of_all, of_none) and not first_inequality(of_others, of_none):
             raise C2PromptError(
                 f"When client {now.active.argmax()} drops out, the work of the others is lost too. In "
                 f"{located(run.method.commit)}, take no client's row by its position: an inactive one keeps its "
@@ -79,11 +80,13 @@ def _with_newcomer(plan: Plan) -> Plan:
     return replace(plan, tasks=tasks, clients=plan.clients + 1)
 
 
-def _play_without(run: ToyRun, number: int, dropped: np.ndarray, watcher: type[WatchedMethod]) -> RunState:
+def _play_without(
+    run: ToyRun, number: int, dropped: np.ndarray, watcher: type[WatchedMethod]
+) -> tuple[RunState, Outcome]:
     server, first = run.engine.server, run.states[0]
     method: Any = watcher(run.method, first.method)
     dropping = _ServerWithDropouts(method, server.timeline, server.chosen_rule, server.participation, dropped)
-    return play(run.engine, dropping, run.states[number])
+    return dropping.play(copy_of(run.states[number]), run.engine.backend(Journal()), Journal())
 
 
 @dataclass(frozen=True)
