@@ -1,6 +1,6 @@
 """Compiles `imagenet_r`'s training steps for GPUs that need not be present, and reports what the programs cost.
 
-It needs `pip install --no-deps jax-cuda12-plugin jax-cuda12-pjrt nvidia-cuda-nvcc-cu12`, the first two in JAX's version.
+It needs `pip install --no-deps jax-cuda12-plugin jax-cuda12-pjrt nvidia-cuda-nvcc-cu12`, the first two as new as JAX.
 Images a second come from a model of the GPU, which serves to compare programs and is no measurement.
 """
 
@@ -16,6 +16,7 @@ os.environ["XLA_FLAGS"] = "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune
 from common import configured, generated, report
 from gpus import GPUS, Gpu, kernels_of, seconds_of, shares_of_time
 
+from c2prompt_jax.backbone.attention import Kernel
 from c2prompt_jax.backends.vmap.mesh import Devices
 from c2prompt_jax.backends.vmap.planner import choose_execution
 from c2prompt_jax.config import resolve
@@ -23,7 +24,11 @@ from c2prompt_jax.runner.costs import estimate_costs
 from c2prompt_jax.runner.engine import Engine
 from c2prompt_jax.runner.experiment import prepare_experiment
 
-STEPS = {"powder": ("powder", "training"), "c2prompt": ("c2prompt", "training"), "compensation": ("c2prompt", "compensation")}
+STEPS = {
+    "powder": ("powder", "training"),
+    "c2prompt": ("c2prompt", "training"),
+    "compensation": ("c2prompt", "compensation"),
+}
 
 
 def measure(gpu: Gpu, step: str, fields: dict[str, str], hlo: Path | None) -> dict[str, object]:
@@ -31,11 +36,13 @@ def measure(gpu: Gpu, step: str, fields: dict[str, str], hlo: Path | None) -> di
     # One phase has as many images in play as any other: 480 at each client, stored at up to 448 px.
     settings = {"backbone.name": "random:vit_b16", "scenario.phases": 1, "scenario.share": 1.0, "runtime.unroll": True}
     settings |= {"runtime.memory_gb": gpu.memory_gb, "runtime.precision": gpu.precision}
-    settings |= {"runtime.client_chunk": 2} if gpu.name == "H100" else {}
-    experiment = prepare_experiment(resolve(configured("imagenet_r", method, settings | fields)), generated(200, 24, 1, 32))
+    experiment = prepare_experiment(
+        resolve(configured("imagenet_r", method, settings | fields)), generated(200, 24, 1, 32)
+    )
     experiment.data.__dict__["training_images"] = experiment.data.training_images._replace(shape=(448, 448))
     execution = choose_execution(experiment.workload(experiment.data.plan), experiment.settings.runtime, platform="gpu")
-    execution = replace(execution, devices=Devices.of([gpu.device()]))
+    is_fused = gpu.capability >= (8, 0) and experiment.settings.runtime.attention != "plain"
+    execution = replace(execution, devices=Devices.of([gpu.device()]), attention=Kernel("gpu" if is_fused else None))
     program = estimate_costs(Engine(experiment), execution).programs[purpose]
 
     started = time.process_time()
@@ -46,6 +53,7 @@ def measure(gpu: Gpu, step: str, fields: dict[str, str], hlo: Path | None) -> di
     kernels, images = kernels_of(compiled.as_text(), gpu), execution.lanes * execution.micro_batch
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
     return {
+        "attention": "fused" if is_fused else "plain",
         "clients": execution.lanes,
         "micro_batch": execution.micro_batch,
         "kernels": len(kernels),

@@ -61,7 +61,7 @@ class Kernel(NamedTuple):
 
 
 def kernels_of(program: str, gpu: Gpu) -> list[Kernel]:
-    """Those of one training step, from an optimised program's text: a loop counts once, a branch as its slowest side."""
+    """The kernels in an optimised program's text. A loop counts once, and a branch as its slowest side."""
     bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", program, re.MULTILINE | re.DOTALL))
 
     def run(computation: str) -> Iterator[Kernel]:

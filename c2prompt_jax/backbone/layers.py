@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from c2prompt_jax.backbone.additions import NO_ADDITIONS, Additions
+from c2prompt_jax.backbone.attention import PLAIN, Kernel, attend, attend_joined
 from c2prompt_jax.base.arrays import Array
 
 
@@ -75,21 +76,41 @@ class Block(nn.Module):
     dtype: Any
     class_token_only: bool = False
     activation: str = "gelu"
+    attention: Kernel = PLAIN
 
     @nn.compact
     def __call__(self, tokens: Array, prefix: Array | None = None, additions: Additions = NO_ADDITIONS) -> Array:
-        width = tokens.shape[-1]
-        project = partial(_project, self, additions)
-        rows = slice(0, 1) if self.class_token_only else slice(None)
+        batch, _, width = tokens.shape
+        tokens = self.attention.arranged(tokens)
+        attended = self._attended(LayerNorm(self.epsilon, name="attention_norm")(tokens), batch, prefix, additions)
+        if self.class_token_only:
+            tokens = tokens.reshape(batch, -1, width)[:, :1]
+        tokens = tokens + _project(self, additions, "output", width, attended.reshape(tokens.shape))
+        return additions.add_adapters(tokens, _with_mlp(tokens, self, additions), self.dtype).reshape(batch, -1, width)
 
-        normed = LayerNorm(self.epsilon, name="attention_norm")(tokens)
-        queries = project("query", width, normed[:, rows])
-        keys, values = project("key", width, normed), project("value", width, normed)
+    @nn.nowrap
+    def _attended(self, normed: Array, batch: int, prefix: Array | None, additions: Additions) -> Array:
+        width, names = normed.shape[-1], ("query", "key", "value")
+        is_plain = prefix is None and not (
+            self.class_token_only or additions.lora or self.is_mutable_collection("inputs")
+        )
+        if (
+            self.attention.platform == "gpu" and is_plain
+        ):  # One product reads the tokens once, and so does its gradient.
+            joined = jax.tree.map(
+                lambda *parts: jnp.concatenate(parts, -1), *(self.get_variable("params", name) for name in names)
+            )
+            projected = Dense(3 * width, dtype=self.dtype, parent=None).apply({"params": joined}, normed)
+            return attend_joined(jnp.asarray(projected).reshape(batch, -1, 3 * width), self.heads, self.attention)
+        asking = normed.reshape(batch, -1, width)[:, :1] if self.class_token_only else normed
+        queries, keys, values = (
+            _project(self, additions, name, width, inputs).reshape(batch, -1, width)
+            for name, inputs in zip(names, (asking, normed, normed), strict=True)
+        )
         if prefix is not None:
             key_prefix, value_prefix = jnp.split(prefix.astype(keys.dtype), 2, axis=1)
             keys, values = jnp.concatenate([key_prefix, keys], axis=1), jnp.concatenate([value_prefix, values], axis=1)
-        tokens = tokens[:, rows] + project("output", width, attend(queries, keys, values, self.heads))
-        return additions.add_adapters(tokens, _with_mlp(tokens, self, additions), self.dtype)
+        return attend(queries, keys, values, self.heads, self.attention)
 
 
 class AttentionPooling(nn.Module):
@@ -124,16 +145,6 @@ def _project(layer: Block | AttentionPooling, additions: Additions, name: str, w
     if layer.is_mutable_collection("inputs"):
         dense.put_variable("inputs", "read", inputs)
     return additions.add_lora(name, inputs, dense(inputs), layer.dtype)
-
-
-def attend(queries: Array, keys: Array, values: Array, heads: int) -> Array:
-    """Multi-head attention of queries [B, Q, D] over keys and values [B, S, D]."""
-    q, k, v = (array.reshape(*array.shape[:2], heads, -1).swapaxes(1, 2) for array in (queries, keys, values))
-    scores = jnp.einsum("bhqd,bhsd->bhqs", q * q.shape[-1] ** -0.5, k).astype(jnp.float32)
-    # Dividing after the product touches far fewer numbers than a softmax before it.
-    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-    attended = jnp.einsum("bhqs,bhsd->bhqd", weights.astype(v.dtype), v) / weights.sum(-1, keepdims=True)
-    return attended.swapaxes(1, 2).reshape(queries.shape)
 
 
 @jax.custom_jvp

@@ -20,6 +20,7 @@ from c2prompt_jax.backbone.additions import (
     plus_lora,
 )
 from c2prompt_jax.backbone.architecture import Architecture
+from c2prompt_jax.backbone.attention import PLAIN, Kernel
 from c2prompt_jax.backbone.layers import AttentionPooling, Block, Embedding, LayerNorm
 from c2prompt_jax.backbone.weights import (
     check_replacements,
@@ -47,6 +48,7 @@ class Backbone:
     # Ever shorter stacks that replace the last of stacked `blocks`. Joining them would copy the rest for each client.
     replacements: tuple[PyTree, ...] = ()
     additions: Mapping[int, Additions] = struct.field(default_factory=dict)
+    attention: Kernel = struct.field(pytree_node=False, default=PLAIN)
 
     def embed(self, pixels: Array) -> Array:
         """Pixels [B, H, W, 3] in [0, 1] to the first block's input [B, S, D]."""
@@ -122,7 +124,7 @@ class Backbone:
             hidden, start = self.advance(hidden, start, block), block + 1
             record = jax.checkpoint(_record, static_argnums=0) if self.remat else _record
             hidden, read = record(self._layer(), self.block(block), hidden, self.additions.get(block, NO_ADDITIONS))
-            inputs[block] = {name: read[name].astype(jnp.float32) for name in names}
+            inputs[block] = {name: read[name].astype(jnp.float32).reshape(*hidden.shape[:2], -1) for name in names}
         return inputs
 
     def weights(self, first_block: int = 0) -> dict[str, PyTree]:
@@ -178,12 +180,12 @@ class Backbone:
         """For `with_adapters`: "down" [D, rank] is uniform within ±1/√D; "up" [rank, D] and both biases are zero."""
         return draw_adapters(key, blocks, rank, self.architecture)
 
-    def prepared(self, dtype: str, unroll: bool, remat: bool) -> "Backbone":
+    def prepared(self, dtype: str, unroll: bool, remat: bool, attention: Kernel = PLAIN) -> "Backbone":
         """The same network, with its matrices stored in `dtype` and its blocks laid out for the chosen execution."""
         parts = in_precision(self.weights(), dtype)
         if unroll:
             parts["blocks"] = tuple(take(parts["blocks"], index) for index in range(self.architecture.depth))
-        return replace(self, **parts, dtype=dtype, remat=remat, replacements=())
+        return replace(self, **parts, dtype=dtype, remat=remat, replacements=(), attention=attention)
 
     def block(self, index: int) -> PyTree:
         """One block's weights, without its additions."""
@@ -213,7 +215,9 @@ class Backbone:
 
     def _layer(self, class_token_only: bool = False) -> Block:
         shape = self.architecture
-        return Block(shape.heads, shape.mlp_width, shape.epsilon, self.dtype, class_token_only, shape.activation)
+        return Block(
+            shape.heads, shape.mlp_width, shape.epsilon, self.dtype, class_token_only, shape.activation, self.attention
+        )
 
     def _spans(self, start: int, stop: int) -> list[tuple[int, int]]:
         """Cuts the blocks into spans that can each be one scan: from one stack, and with no additions if several."""

@@ -99,6 +99,7 @@ class RuntimeSettings:
     """How a run executes. None of this belongs to the experiment, so it may change when a run resumes."""
 
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    attention: Literal["auto", "plain", "fused"] = "auto"
     memory_gb: Positive | None = None
     keep_gb: NonNegative | None = None
     client_chunk: Count | None = None

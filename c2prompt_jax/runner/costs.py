@@ -70,7 +70,10 @@ class Tracer:
         self.frozen, self._unrolled = (
             Frozen(jax.eval_shape(lambda net, how=how: net.prepared(*how), backbone), block)
             # The compiler counts a loop's body once, so operations are counted on unrolled blocks.
-            for how in ((execution.precision, execution.unroll, execution.remat), ("float32", True, execution.remat))
+            for how in (
+                (execution.precision, execution.unroll, execution.remat, execution.attention),
+                ("float32", True, execution.remat),
+            )
         )
         self._counted: dict[Any, int] = {}
 

@@ -22,12 +22,14 @@ AVERAGE_NAMES = {"class_incremental": "FAA", "domains": "ACC"}
 _METRICS = {"avg": "Avg", "aia": "AIA", "fm": "FM", "ft": "FT", "bt": "BT", "ct": "CT", "fgt": "FGT"}
 
 
-def show_plan(experiment: Experiment, execution: Execution) -> None:
+def show_plan(experiment: Experiment, execution: Execution, attention_choice: str) -> None:
     settings, plan, backbone = experiment.settings, experiment.trained_plan, experiment.settings.backbone
     kinds = Counter(device.device_kind for device in execution.devices.mesh.devices.flat)
     devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
     at_once = min(plan.clients, execution.lanes * execution.devices.rows)
     say(f"Devices: {devices}, in {execution.precision}, {at_once} of {plan.clients} clients at a time")
+    if execution.devices.mesh.devices.flat[0].platform != "cpu":
+        say(f"Attention: {attention_choice}")
     rule = f" with {name_of(settings.aggregator.source)}" if settings.aggregator.source else ""
     say(f"Method: {settings.method.name}{rule} on {backbone.name} at {backbone.image_size} px, seed {settings.seed}")
     if experiment.mode.bound:

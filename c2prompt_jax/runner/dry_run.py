@@ -16,7 +16,7 @@ def dry_run(config: ConfigDict) -> None:
     with audience(), plain_failures():
         engine = Engine.of(config)
         experiment, execution = engine.experiment, engine.execution
-        display.show_plan(experiment, execution)
+        display.show_plan(experiment, execution, engine.attention_choice)
         costs = estimate_costs(engine)
 
         batches = f"{execution.batch_size} images in micro-batches of {execution.micro_batch}"

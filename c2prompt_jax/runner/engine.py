@@ -13,6 +13,7 @@ from c2prompt_jax.aggregation import Uploads
 from c2prompt_jax.aggregation.interface import Aggregator, as_rule
 from c2prompt_jax.backends.journal import Journal
 from c2prompt_jax.backends.memory import WithMemory
+from c2prompt_jax.backends.vmap.attention_choice import choose_attention
 from c2prompt_jax.backends.vmap.backend import VmapBackend
 from c2prompt_jax.backends.vmap.device_cache import DeviceCache
 from c2prompt_jax.backends.vmap.evaluation import Evaluator
@@ -27,6 +28,7 @@ from c2prompt_jax.federation.state import RunState
 from c2prompt_jax.inference.forward import Frozen
 from c2prompt_jax.inference.model import Inputs, Model
 from c2prompt_jax.inference.scores import Evaluation, Score
+from c2prompt_jax.methods.registry import is_users
 from c2prompt_jax.methods.requests import Evaluate
 from c2prompt_jax.runner.experiment import Data, Experiment, prepare_experiment, settings_for
 from c2prompt_jax.runner.origin import Origin
@@ -64,12 +66,21 @@ class Engine:
         self.experiment, self.timeline, self.mode = experiment, experiment.data.timeline, experiment.mode
         self.rounds, self.rounds_per_phase = self.timeline.rounds, self.timeline.rounds_per_phase
         self.federation = self.mode.method.federation
-        self.execution = choose_execution(experiment.workload(experiment.trained_plan), settings.runtime)
 
         self.rule_description, chosen = describe_choice(settings.aggregator), settings.aggregator.build()
         # A copy is compiled anew, so it sees any value of the user's that has changed since an earlier run.
         rule, participation = chosen and replace(as_rule(chosen)), self.mode.participation(settings)
         self.servers = [Server(member.method, member.timeline, rule, participation) for member in self.mode.members]
+
+        run, shape = (
+            choose_execution(experiment.workload(experiment.trained_plan), settings.runtime),
+            experiment.weights.backbone.architecture,
+        )
+        has_users_code = is_users(settings.method.name) or bool(rule and (rule.requests or rule.penalties))
+        kernel, self.attention_choice = choose_attention(
+            settings.runtime.attention, shape, run.precision, run.devices, has_users_code
+        )
+        self.execution = replace(run, attention=kernel)
 
     @classmethod
     def of(
@@ -174,7 +185,7 @@ class Engine:
     @cached_property
     def frozen(self) -> Frozen:
         run = self.execution
-        prepared = self.experiment.weights.backbone.prepared(run.precision, run.unroll, run.remat)
+        prepared = self.experiment.weights.backbone.prepared(run.precision, run.unroll, run.remat, run.attention)
         frozen: Frozen = run.devices.put(Frozen(prepared, self.mode.method.first_block))
         return frozen
 

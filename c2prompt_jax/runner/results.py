@@ -72,6 +72,7 @@ def build_report(
             "versions": versions(),
             "devices": [device.device_kind for device in engine.execution.devices.mesh.devices.flat],
             "precision": engine.execution.precision,
+            "attention": "fused" if engine.execution.attention.platform else "plain",
             "weights_revision": experiment.weights.revision,
             "weights_fingerprint": experiment.weights.fingerprint,
             "data_fingerprint": experiment.data.fingerprint,

@@ -130,7 +130,7 @@ def _report(
         say("This run has finished.")
         return finished
 
-    display.show_plan(engine.experiment, engine.execution)
+    display.show_plan(engine.experiment, engine.execution, engine.attention_choice)
     if state.rounds_done:
         start = "Resuming" if has_state else f"Starting from {settings.origin.workdir},"
         say(f"{start} after {state.rounds_done} of {engine.rounds} rounds.")

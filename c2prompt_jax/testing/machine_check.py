@@ -6,7 +6,7 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from ml_collections import ConfigDict
 from c2prompt_jax.backbone.loading import Weights
 from c2prompt_jax.backbone.random import random_architecture, random_backbone
 from c2prompt_jax.backends.journal import Journal
+from c2prompt_jax.backends.vmap import attention_choice
 from c2prompt_jax.backends.vmap.mesh import Devices
 from c2prompt_jax.backends.vmap.planner import choose_precision
 from c2prompt_jax.base.arrays import PyTree
@@ -80,6 +81,7 @@ def check(
             precision: reference and attempt(f"Step in {precision}", _compare_step, precision, reference, quick)
             for precision in TOLERANCES
         }
+        found["attention"] = None if quick or not found["devices"] else attempt("Attention", _attention)
         found["speed"] = None if quick or not found["devices"] else attempt("Speed", _speed)
         found |= {"passed": not failures, "failures": failures}
         if file:
@@ -135,7 +137,7 @@ def _updates(precision: str, quick: bool, as_reference: bool) -> dict[str, np.nd
     config.train.update(optimizer="sgd", learning_rate=0.01)  # Adam would amplify rounding.
     config.runtime.precision = precision
     if as_reference:
-        config.runtime.update(devices=1, client_chunk=1, micro_batch=1, keep_gb=0)
+        config.runtime.update(devices=1, client_chunk=1, micro_batch=1, keep_gb=0, attention="plain")
     engine = _engine(config, depth=3)
     with _on_cpu(engine) if as_reference else jax.default_device(None):
         uploads = engine.round(_as_if_in_round_one(engine))[1].uploads
@@ -160,6 +162,26 @@ def _on_cpu(engine: Engine) -> Iterator[None]:
     engine.execution = replace(engine.execution, devices=Devices.of([cpu]))
     with jax.default_device(cpu):
         yield
+
+
+def _attention() -> dict[str, Any]:
+    """A fused kernel that fails here fails no check, since runs then take the plain form."""
+    shape, precision, devices = (
+        random_architecture("random:vit_b16", 224),
+        _usual_precision(),
+        Devices.of(jax.local_devices()[:1]),
+    )
+    kernel, obstacle = attention_choice.fused_kernel_for(shape, devices)
+    choice = attention_choice.choose_attention("auto", shape, precision, devices, has_users_code=False)[1]
+    say(f"Attention: {choice}")
+    found: dict[str, Any] = {"choice": choice}
+    if not obstacle:
+        with suppress(Exception):  # The choice has said why.
+            trial = attention_choice.try_kernel(kernel, shape, precision)
+            plain, fused = 1000 * trial.plain_seconds, 1000 * trial.fused_seconds
+            say(f"Attention: two blocks take {plain:.2f} ms plain, and {fused:.2f} ms fused")
+            found |= trial._asdict()
+    return found
 
 
 def _speed() -> dict[str, float]:

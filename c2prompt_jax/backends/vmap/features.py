@@ -39,9 +39,7 @@ class FrozenFeatures:
         self._batch = execution.feature_batch * self._devices.mesh.size
         self._store, self._centre = data.store, data.centre
         self._title = f"{settings.backbone.name}, {self._centre.key}, {execution.precision}"
-        self._packs = (
-            Packs(_folder(settings, weights, data, execution.precision)) if settings.runtime.feature_cache else None
-        )
+        self._packs = Packs(_folder(settings, weights, data, execution)) if settings.runtime.feature_cache else None
 
     def get(self, rows: np.ndarray, views: int = 1) -> np.ndarray:
         """[*rows.shape, views, D], where a second view is mirrored. A row of -1 gets zeros."""
@@ -120,10 +118,11 @@ class FrozenFeatures:
             self._packs = None
 
 
-def _folder(settings: Settings, weights: Weights, data: PreparedData, precision: str) -> Path:
+def _folder(settings: Settings, weights: Weights, data: PreparedData, execution: Execution) -> Path:
     shape = weights.backbone.architecture
     pixels = data.centre.key, shape.pixel_mean, shape.pixel_std
-    identity = json.dumps([weights.fingerprint, shape.epsilon, *pixels, precision])
+    fused = ["fused attention"] if execution.attention.platform else []
+    identity = json.dumps([weights.fingerprint, shape.epsilon, *pixels, execution.precision, *fused])
     return cache_folder(settings.runtime) / FOLDER / hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 
+from c2prompt_jax.backbone.attention import PLAIN, Kernel
 from c2prompt_jax.backbone.vit import Architecture
 from c2prompt_jax.backends.vmap.inputs import VARIANT_HIDDEN
 from c2prompt_jax.backends.vmap.mesh import Devices, chunks_of
@@ -58,6 +59,7 @@ class Execution:
     feature_batch: int  # Images that one device takes through the backbone without gradients.
     test_batch: int
     test_bytes: float  # Left for kept results of test images, over all devices.
+    attention: Kernel = PLAIN
 
     @property
     def micro_batches(self) -> int:
@@ -98,9 +100,7 @@ def choose_execution(work: Workload, runtime: RuntimeSettings, platform: str | N
     free = min(free, max(0.0, free - client_bytes) / (1 - _CLIENT_SHARE))
 
     tokens = shape.tokens + _PROMPT_TOKENS
-    block_bytes = tokens * (
-        (5 * shape.width + 3 * shape.mlp_width) * item_bytes + 16 * shape.width + 12 * shape.heads * tokens
-    )
+    block_bytes = tokens * _token_bytes(work, tokens, item_bytes, platform)
     backward_blocks = shape.depth - (0 if work.variant_tokens else work.first_block)
     remat = backward_blocks * block_bytes > _WORKING_SHARE * free if runtime.remat is None else runtime.remat
     image_bytes = 2 * block_bytes + backward_blocks * (4 * tokens * shape.width if remat else block_bytes)
@@ -145,6 +145,15 @@ def choose_execution(work: Workload, runtime: RuntimeSettings, platform: str | N
         test_batch=_round_up(_even_part(work.largest_test, feature_batch * devices.mesh.size), devices.mesh.size),
         test_bytes=budget * devices.mesh.size,
     )
+
+
+def _token_bytes(work: Workload, tokens: int, item_bytes: int, platform: str) -> int:
+    """What a block keeps of one token for the backward pass, with a margin."""
+    shape = work.architecture
+    # XLA's GPU compiler keeps far less, unless it needs the projections' inputs for the gradients of their weights.
+    if platform == "gpu" and work.trained_bytes < shape.parameters:
+        return (4 * shape.width + shape.mlp_width) * item_bytes + 8 * shape.width + 4 * shape.heads * tokens
+    return (5 * shape.width + 3 * shape.mlp_width) * item_bytes + 16 * shape.width + 12 * shape.heads * tokens
 
 
 def _choose_feature_batch(training_images: int, platform: str, precision: str) -> int:

@@ -1,0 +1,58 @@
+"""Multi-head attention, plain or fused. A fused kernel never writes the scores to the device's main memory."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
+
+from c2prompt_jax.base.arrays import Array
+
+
+class Kernel(NamedTuple):
+    """Which attention a backbone runs."""
+
+    platform: str | None = None  # "gpu" or "tpu" for that platform's fused kernel, or None for the plain form.
+    interpret: bool = False  # Whether a fused kernel is only interpreted, which tests its arithmetic on a CPU.
+
+    def arranged(self, tokens: Array) -> Array:
+        """Tokens [B, S, D] as a block should hold them, which for the GPU's kernel is as rows [B * S, D].
+
+        XLA would otherwise lay them out as it does the prompts, batch last, and transpose them around every product.
+        """
+        if self.platform != "gpu":
+            return tokens
+        rows = tokens.reshape(-1, tokens.shape[-1])
+        return rows if self.interpret else jnp.asarray(with_layout_constraint(rows, Layout((0, 1))))
+
+
+PLAIN = Kernel()
+
+
+def attend(queries: Array, keys: Array, values: Array, heads: int, kernel: Kernel = PLAIN) -> Array:
+    """Of queries [B, Q, D] over keys and values [B, S, D]."""
+    if kernel.platform is None or queries.shape[1] == 1:  # One query has few scores to write.
+        return _plain(queries, keys, values, heads)
+    from c2prompt_jax.backbone.attention import gpu, tpu  # Pallas is slow to import.
+
+    if kernel.platform == "tpu":
+        return tpu.attend(queries, keys, values, heads, kernel.interpret)
+    by_head = tuple(array.reshape(*array.shape[:2], heads, -1) for array in (queries, keys, values))
+    return gpu.attend(by_head, kernel.interpret).reshape(queries.shape)
+
+
+def attend_joined(projected: Array, heads: int, kernel: Kernel) -> Array:
+    """The GPU's kernel, on queries, keys and values side by side: [B, S, 3 D] gives [B, S, D]."""
+    from c2prompt_jax.backbone.attention import gpu
+
+    images = projected.shape[:2]
+    return gpu.attend((projected.reshape(*images, 3, heads, -1),), kernel.interpret).reshape(*images, -1)
+
+
+def _plain(queries: Array, keys: Array, values: Array, heads: int) -> Array:
+    q, k, v = (array.reshape(*array.shape[:2], heads, -1).swapaxes(1, 2) for array in (queries, keys, values))
+    scores = jnp.einsum("bhqd,bhsd->bhqs", q * q.shape[-1] ** -0.5, k).astype(jnp.float32)
+    # Dividing after the product touches far fewer numbers than a softmax before it.
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    attended = jnp.einsum("bhqs,bhsd->bhqd", weights.astype(v.dtype), v) / weights.sum(-1, keepdims=True)
+    return attended.swapaxes(1, 2).reshape(queries.shape)
