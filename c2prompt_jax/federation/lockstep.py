@@ -28,20 +28,20 @@ _MOST_THREADS = 256
 _MASKS = ("who", "unlabelled")
 
 
-class Player(NamedTuple):
-    """One federation's round."""
+class FederationRound(NamedTuple):
+    """A round of one federation, called a player below."""
 
     clients: np.ndarray  # Its clients' numbers among those of all federations.
     play: Callable[[Backend], Any]
 
 
-def play_together(players: list[Player], backend: Backend, timeline: Timeline) -> list[Any]:
+def play_together(players: list[FederationRound], backend: Backend, timeline: Timeline) -> list[Any]:
     """What each player's `play` returns. `backend` and `timeline` are those of all players' clients together."""
     groups = (players[start : start + _MOST_THREADS] for start in range(0, len(players), _MOST_THREADS))
     return [outcome for group in groups for outcome in _play_group(group, backend, timeline)]
 
 
-def _play_group(players: list[Player], backend: Backend, timeline: Timeline) -> list[Any]:
+def _play_group(players: list[FederationRound], backend: Backend, timeline: Timeline) -> list[Any]:
     rounds = [_PausedRound(player) for player in players]
     try:
         for paused in rounds:
@@ -68,7 +68,7 @@ class _PausedRound:
 
     request: Request
 
-    def __init__(self, player: Player) -> None:
+    def __init__(self, player: FederationRound) -> None:
         self.clients, self.replies = player.clients, 0
         self.kind: list[Any] | None = None
         self.outcome: Any = None

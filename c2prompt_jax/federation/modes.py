@@ -24,7 +24,7 @@ from c2prompt_jax.scenarios.timeline import Timeline
 
 
 @dataclass(frozen=True)
-class Member:
+class SubFederation:
     """One of the federations that a run trains. There are several only if each client is alone."""
 
     method: Method
@@ -55,21 +55,21 @@ class Federated:
     backbone: Backbone
     stable_slots: bool = True
 
-    bound = ""  # A bound's description.
+    bound_description = ""  # Empty for a real federation.
     aggregates = True  # Whether clients deliver updates to one server.
 
     @classmethod
     def participation(cls, settings: Settings) -> FederationSettings:
-        """Who is sampled, drops out or is faulty. Under a bound, nobody."""
-        return FederationSettings() if cls.bound else settings.federation
+        """Sampling, dropout and faults, which are all off in the central and alone modes."""
+        return FederationSettings() if cls.bound_description else settings.federation
 
     @cached_property
-    def members(self) -> list[Member]:
+    def members(self) -> list[SubFederation]:
         return [self._member(self.timeline, np.arange(len(self.timeline.tasks)), self.timeline.running)]
 
     @cached_property
     def method(self) -> Method:
-        """For all clients of the trained plan."""
+        """The method, sized for every client that trains."""
         return self.members[0].method
 
     def build_method(self, timeline: Timeline) -> Method:
@@ -96,12 +96,16 @@ class Federated:
         """After the state's last round. A client alone has no model before it has had an image."""
         number = state.rounds_done - 1
         pairs, phase = zip(self.members, self.separated(state), strict=True), number // self.timeline.rounds_per_phase
-        return [member.model(own, bool(self.bound)) for member, own in pairs if member.own_tasks[phase].max() >= 0]
+        return [
+            member.model(own, bool(self.bound_description))
+            for member, own in pairs
+            if member.own_tasks[phase].max() >= 0
+        ]
 
     def personal_predictor(self, state: RunState) -> methods.Predictor | None:
         """With `Memory` in it. None under a bound, whose models are already its clients' own."""
         now = self.timeline.round(state.rounds_done - 1)
-        return None if self.bound else self.method.personal_predictor(state.method, now)
+        return None if self.bound_description else self.method.personal_predictor(state.method, now)
 
     def models_for(self, state: RunState, client: int | None) -> list[TrainedModel]:
         """`models` and, if the method gives clients models of their own, that of `client`."""
@@ -117,7 +121,9 @@ class Federated:
     def require_shared_model(self, state: RunState) -> None:
         """For an export, which holds nothing of a client's memory."""
         member, own = self.members[0], self.separated(state)[0]
-        if self.bound and member.method.personal_predictor(own.method, member.timeline.round(own.rounds_done - 1)):
+        if self.bound_description and member.method.personal_predictor(
+            own.method, member.timeline.round(own.rounds_done - 1)
+        ):
             raise C2PromptError(
                 "This run's model is in a client's memory, which is never exported. Load the run itself."
             )
@@ -125,17 +131,19 @@ class Federated:
     def matrices(self, state: RunState) -> dict[str, Array]:
         return self.method.matrices(state.method) if self.aggregates else {}
 
-    def _member(self, timeline: Timeline, tasks: np.ndarray, running: np.ndarray, client: int | None = None) -> Member:
-        return Member(
+    def _member(
+        self, timeline: Timeline, tasks: np.ndarray, running: np.ndarray, client: int | None = None
+    ) -> SubFederation:
+        return SubFederation(
             self.build_method(timeline), timeline, np.maximum.accumulate(np.where(running, tasks, -1)), client
         )
 
 
 class Central(Federated):
-    bound = "all images at one client"
+    bound_description = "all images at one client"
 
     @cached_property
-    def members(self) -> list[Member]:
+    def members(self) -> list[SubFederation]:
         running = self.timeline.running
         return [self._member(self.timeline.pooled(), running.any(1).cumsum()[:, None] - 1, running)]
 
@@ -155,11 +163,11 @@ class Central(Federated):
 class Isolated(Federated):
     """A federation of one for each client. The parts of the run's state are lists of theirs."""
 
-    bound = "each client alone, with nothing shared"
+    bound_description = "each client alone, with nothing shared"
     aggregates = False
 
     @cached_property
-    def members(self) -> list[Member]:
+    def members(self) -> list[SubFederation]:
         tasks = np.arange(len(self.timeline.tasks))
         alone = {client: self.timeline.of_client(client) for client in range(self.timeline.clients)}
         return [self._member(own, tasks, own.running, client) for client, own in alone.items() if own.running.any()]
@@ -179,7 +187,7 @@ class Isolated(Federated):
     ) -> tuple[RunState, Outcome]:
         """Nothing is sent, so the journal gets no traffic."""
         players = [
-            lockstep.Player(np.array([member.client]), partial(server.play, own, journal=Journal()))
+            lockstep.FederationRound(np.array([member.client]), partial(server.play, own, journal=Journal()))
             for member, server, own in zip(self.members, servers, separated(state), strict=True)
         ]
         return joined([own for own, _ in lockstep.play_together(players, backend, self.timeline)]), Outcome()
@@ -189,5 +197,5 @@ MODES: dict[str, type[Federated]] = {"federated": Federated, "central": Central,
 
 
 def require_federated(modes: list[str], what: str) -> None:
-    if any(MODES[mode].bound for mode in modes):
+    if any(MODES[mode].bound_description for mode in modes):
         raise C2PromptError(f"{what} need federation.mode=federated.")

@@ -67,7 +67,7 @@ class WithRule:
 
     Attributes:
         statistics: Each client's answers to the rule's requests, after its last training.
-        previous_heads: Each client's head before its first.
+        previous_heads: Each client's head before its first training in this round.
     """
 
     backend: Backend

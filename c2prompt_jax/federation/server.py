@@ -42,7 +42,7 @@ class Outcome:
     recorded_memory: Entries | None = None  # The clients', as training started.
 
 
-class Rehearsal(NamedTuple):
+class RoundShapes(NamedTuple):
     """Stand-ins with the shapes of a round's local training."""
 
     uploads: Uploads
@@ -68,7 +68,7 @@ class Server:
             return state
         uploads = None
         try:
-            uploads = self.rehearse().uploads
+            uploads = self.round_shapes().uploads
             rule_state = aggregation.initial_state(self.rule, uploads)
             jax.tree.map(np.asarray, rule_state)  # As a checkpoint will.
             jax.eval_shape(partial(aggregation.apply, self.rule), uploads, rule_state, jax.random.key(0))
@@ -78,14 +78,14 @@ class Server:
             raise C2PromptError(_explain(error, uploads)) from error
         return state._replace(rule=rule_state)
 
-    def rehearse(self, number: int = 0) -> Rehearsal:
+    def round_shapes(self, number: int = 0) -> RoundShapes:
         state, now, shapes = self.method.init(), self.timeline.round(number), ShapesBackend(self.method.federation)
         recorder = Recorder(WithMemory(shapes, initial_memory(self.method)))
         healthy = replace(self, participation=FederationSettings())
         uploads = healthy._train(state, now, now.active, recorder, Journal())[1]
         if not recorder.results and (self.rule.requests or self.rule.penalties):
             raise C2PromptError('This rule reaches into local training, but the method has none called "training".')
-        return Rehearsal(uploads, Record.of(state, recorder.results), shapes.requests)
+        return RoundShapes(uploads, Record.of(state, recorder.results), shapes.requests)
 
     def play(self, state: RunState, backend: Backend, journal: Journal) -> tuple[RunState, Outcome]:
         now = self.timeline.round(state.rounds_done)

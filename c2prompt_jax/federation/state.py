@@ -18,7 +18,7 @@ class RunState(_OfTheServer):
     """All that a run carries from one round to the next. As a tuple it has the server's three parts.
 
     Attributes:
-        rounds_done: And so the number of the next round.
+        rounds_done: The completed rounds, which is also the next round's number.
         method: The method's state, a pytree.
         rule: The state of a rule with memory.
         clients: The simulated clients' memory by entry, with the client axis first. No method or rule is given it.
@@ -43,7 +43,7 @@ class RunState(_OfTheServer):
 
 
 def joined(states: list[RunState]) -> RunState:
-    """Of several federations, as one whose parts are lists."""
+    """Combines several federations' states into one whose fields are lists."""
     parts = ([getattr(state, name) for state in states] for name in ("method", "rule", "clients"))
     return RunState(states[0].rounds_done, *parts)
 

@@ -10,7 +10,7 @@ from c2prompt_jax.scenarios.plan import Plan, join
 Score = dict[str, Any]
 
 
-class Guesses(NamedTuple):
+class Predictions(NamedTuple):
     """The real classes that one model gave to the images of one task, or to the held-out ones."""
 
     split: str
@@ -23,7 +23,7 @@ class Guesses(NamedTuple):
 
 class Evaluation(NamedTuple):
     scores: dict[str, Score]
-    guesses: list[Guesses]
+    guesses: list[Predictions]
 
 
 def percent(hits: np.ndarray) -> float | None:
@@ -31,7 +31,7 @@ def percent(hits: np.ndarray) -> float | None:
 
 
 def split_scores(
-    guesses: list[Guesses], personal: list[Guesses], plan: Plan, labels: np.ndarray, phase: int
+    guesses: list[Predictions], personal: list[Predictions], plan: Plan, labels: np.ndarray, phase: int
 ) -> dict[str, Score]:
     """The scores of one split by name. Where several models answered for a task, its score is their mean."""
     split = guesses[0].split
@@ -46,7 +46,7 @@ def split_scores(
     return scores
 
 
-def _score(guesses: list[Guesses], field: str, plan: Plan, labels: np.ndarray) -> Score:
+def _score(guesses: list[Predictions], field: str, plan: Plan, labels: np.ndarray) -> Score:
     """Lists by task, with None for one that has not started, and the accuracy over all tasks' images together."""
     by_task = defaultdict(list)
     for each in guesses:
@@ -68,7 +68,7 @@ def _recall(classes: tuple[int, ...], truth: np.ndarray, given: np.ndarray) -> l
     return [percent(given[truth == label] == label) for label in classes]
 
 
-def _client_accuracy(guesses: list[Guesses], plan: Plan, labels: np.ndarray, phase: int) -> list[float | None]:
+def _client_accuracy(guesses: list[Predictions], plan: Plan, labels: np.ndarray, phase: int) -> list[float | None]:
     """Each client's accuracy under its own label distribution: recall, weighted by its training images so far.
 
     A client that has a model of its own is scored by that. A class without a test image is left out.

@@ -195,7 +195,7 @@ class Clients:
             objective=objective,
             params=params,
             recipe=recipe._replace(optimizer=Optimizer.of(recipe.optimizer)),
-            draws=f"{purpose} {earlier + 1}" if earlier else purpose,
+            seed_label=f"{purpose} {earlier + 1}" if earlier else purpose,
             phase_span=(done / rounds, (done + 1) / rounds),
             **options,
         )

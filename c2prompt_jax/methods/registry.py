@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import TypeVar
 
@@ -25,6 +27,17 @@ def find(name: str) -> type[Method]:
             f"{unknown('method', str(name), [*NAMES, *_USERS])} A method of your own must be imported first."
         )
     return _built_in(name)
+
+
+@contextmanager
+def temporary_registrations() -> Iterator[None]:
+    """Forgets the methods that are registered inside the block."""
+    before = dict(_USERS)
+    try:
+        yield
+    finally:
+        _USERS.clear()
+        _USERS.update(before)
 
 
 def is_users(name: str) -> bool:

@@ -80,7 +80,7 @@ class Minimise(Request):
     objective: Objective
     params: PyTree
     recipe: Recipe
-    draws: str  # Seeds the batches in the place of `purpose`.
+    seed_label: str  # Seeds the batches in the place of `purpose`.
     phase_span: tuple[float, float] = (0.0, 1.0)  # The part of the learning rate's schedule that these steps cover.
     views: int = 0
     variant: InputVariant | None = None

@@ -32,8 +32,8 @@ def show_plan(experiment: Experiment, execution: Execution, attention_choice: st
         say(f"Attention: {attention_choice}")
     rule = f" with {name_of(settings.aggregator.source)}" if settings.aggregator.source else ""
     say(f"Method: {settings.method.name}{rule} on {backbone.name} at {backbone.image_size} px, seed {settings.seed}")
-    if experiment.mode.bound:
-        say(f"Bound: {experiment.mode.bound}. No client is sampled, drops out or is faulty.")
+    if experiment.mode.bound_description:
+        say(f"Bound: {experiment.mode.bound_description}. No client is sampled, drops out or is faulty.")
     say(
         f"Plan: {len(experiment.data.plan.tasks)} tasks, {plan.phases} phases of {plan.rounds_per_phase} rounds, "
         f"{image_steps(plan, settings.train) * experiment.mode.method.trains:,} image-steps"
@@ -110,7 +110,7 @@ def _show_test_details(report: dict[str, Any]) -> None:
     if held_out := report.get("held_out"):
         say(f"On the held-out images, of {held_out['name']}, accuracy is {held_out['accuracy'][-1]:.2f}.")
     mode = MODES[report["config"].get("federation", {}).get("mode", "federated")]
-    if report["references"] is None and not mode.bound:
+    if report["references"] is None and not mode.bound_description:
         say("FT and CT need each task trained alone: add --config.evaluation.references=true.")
 
 

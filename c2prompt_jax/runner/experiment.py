@@ -60,9 +60,9 @@ class Experiment:
     def client_bytes(self) -> tuple[int, int]:
         """Of what one client trains in a round, and of its other values."""
         timeline, requests = self.mode.members[0].timeline, []
-        # A method that cannot be rehearsed on zeros is planned for as a small one. Its mistakes show when it runs.
+        # A method that cannot be run on zeros is planned for as a small one. Its mistakes show when it runs.
         with suppress(Exception):
-            requests = Server(self.mode.build_method(timeline), timeline).rehearse().requests
+            requests = Server(self.mode.build_method(timeline), timeline).round_shapes().requests
         trainings = [one_client((each.params, each.own)) for each in requests if isinstance(each, Minimise)]
         return max(((size_in_bytes(params), size_in_bytes(own)) for params, own in trainings), default=(0, 0))
 

@@ -111,7 +111,7 @@ class Recording:
         server, journal = replace(self._engine.server, chosen_rule=rule), Journal()
         with plain_failures():
             blank = server.init()
-            stored = self._folder.records.read(number, server.rehearse(int(number)).record, clients=blank.clients)
+            stored = self._folder.records.read(number, server.round_shapes(int(number)).record, clients=blank.clients)
             state = RunState(int(number), stored.state.state, blank.rule, stored.clients)
             return server.exchange(state, self._engine.backend(journal), journal, stored.state)
 

@@ -14,7 +14,7 @@ from c2prompt_jax.base.arrays import PyTree
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.messages import progress, say
 from c2prompt_jax.base.settings import FederationSettings
-from c2prompt_jax.federation.lockstep import Player, play_together
+from c2prompt_jax.federation.lockstep import FederationRound, play_together
 from c2prompt_jax.federation.server import Server
 from c2prompt_jax.federation.state import RunState, joined, separated
 from c2prompt_jax.inference.trained import TrainedModel
@@ -73,7 +73,7 @@ def train_references(
         for number in range(done, timeline.rounds):
             running = [task for task, server in enumerate(servers) if number < server.timeline.rounds]
             players = [
-                Player(
+                FederationRound(
                     np.array(timeline.tasks[task].clients), partial(servers[task].play, states[task], journal=Journal())
                 )
                 for task in running

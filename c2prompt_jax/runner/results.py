@@ -146,7 +146,7 @@ def _held_out(engine: Engine, history: History) -> dict[str, Any] | None:
 
 def parameters_of(server: Server) -> dict[str, int]:
     """How many values one client trains."""
-    trainings = [each for each in server.rehearse().requests if isinstance(each, Minimise) and is_training(each)]
+    trainings = [each for each in server.round_shapes().requests if isinstance(each, Minimise) and is_training(each)]
     counts = server.method.trained_parameters(one_client(trainings[0].params) if trainings else {})
     return counts | {"total": sum(counts.values())}
 

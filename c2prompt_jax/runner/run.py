@@ -110,7 +110,7 @@ def _report(
     experiment = engine.experiment
     described = experiment.lineage, engine.rule_description, experiment.stable_slots
     manifest = manifest_of(settings, experiment.weights, experiment.data, *described)
-    if settings.runtime.record_uploads and any(map(is_averaged, engine.server.rehearse().requests)):
+    if settings.runtime.record_uploads and any(map(is_averaged, engine.server.round_shapes().requests)):
         raise C2PromptError("This method averages its clients as they arrive, so runtime.record_uploads has no use.")
     alone = reference_servers(engine) if settings.evaluation.references else None
     state, history = (engine.blank_state(), History()) if has_state else engine.start()

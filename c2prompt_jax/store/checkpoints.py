@@ -39,8 +39,8 @@ class Checkpoint(NamedTuple):
     rounds_done: int
     state: PyTree
     record: Any
-    memory: PyTree = None  # The rule's.
-    clients: PyTree = None  # Their memory.
+    memory: PyTree = None  # The rule's state.
+    clients: PyTree = None  # The clients' memory.
 
 
 class Checkpoints:

@@ -9,20 +9,20 @@ import numpy as np
 from c2prompt_jax.backends.prepared_data import PreparedData
 from c2prompt_jax.base.storage import atomically
 from c2prompt_jax.base.text import readable, spreadsheet_text
-from c2prompt_jax.inference.scores import Guesses
+from c2prompt_jax.inference.scores import Predictions
 
 FORMAT = 1
 _COLUMNS = ("image", "split", "task", "client", "label", "prediction", "prediction_task_free", "format")
 
 
-def write_predictions(file: Path, data: PreparedData, guesses: list[Guesses]) -> None:
+def write_predictions(file: Path, data: PreparedData, guesses: list[Predictions]) -> None:
     with atomically(file) as partial, partial.open("w", encoding="utf-8", newline="") as stream:
         writer = csv.writer(stream)
         writer.writerow(_COLUMNS)
         writer.writerows(_lines(data, guesses))
 
 
-def _lines(data: PreparedData, guesses: list[Guesses]) -> Iterator[tuple[object, ...]]:
+def _lines(data: PreparedData, guesses: list[Predictions]) -> Iterator[tuple[object, ...]]:
     images, labels = data.store.names, data.catalogue.labels
     classes = np.array([spreadsheet_text(readable(name)) for name in data.catalogue.class_names], object)
     trained = [("train", task, client, rows, None, None) for task, client, rows, *_ in data.plan.holdings]

@@ -57,7 +57,7 @@ class Head(methods.Method):
         return methods.initial_class_head(self.federation)
 
     def train(self, head, now, clients):
-        return head, methods.train_shared(self.objective, head, None, self.federation, now, clients)[0]
+        return head, methods.train_copies(self.objective, head, self.federation, now, clients)[0]
 
     def commit(self, head, now, uploads):
         return methods.store_shared(head, uploads)
@@ -366,7 +366,7 @@ def test_rows_that_are_read_but_not_sent():
 
     def train(self, head, now, clients):
         objective = Shifted(methods.Rows(jnp.full((4, 32), 0.1), np.eye(4, dtype=bool)))
-        return head, methods.train_shared(objective, head, None, self.federation, now, clients)[0]
+        return head, methods.train_copies(objective, head, self.federation, now, clients)[0]
 
     assert_fails(head_with(train=train), "rows", "rows that client 0 is not sent", place(train))
 

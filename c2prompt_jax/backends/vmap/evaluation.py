@@ -15,7 +15,7 @@ from c2prompt_jax.base.arrays import Array
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.inference import forward
 from c2prompt_jax.inference.forward import Frozen
-from c2prompt_jax.inference.scores import Evaluation, Guesses, Score, percent, split_scores
+from c2prompt_jax.inference.scores import Evaluation, Predictions, Score, percent, split_scores
 from c2prompt_jax.inference.trained import TrainedModel
 from c2prompt_jax.methods.predictor import PixelPredictor
 from c2prompt_jax.methods.requests import Evaluate
@@ -50,7 +50,7 @@ class Evaluator:
         )
         started = [index for index, task in enumerate(plan.tasks) if task.first_phase <= phase]
         scores: dict[str, Score] = {}
-        everything: list[Guesses] = []
+        everything: list[Predictions] = []
         for position, split in enumerate(splits):
             guesses = []
             for task in started:
@@ -68,7 +68,7 @@ class Evaluator:
                 "accuracy": self.accuracy(np.tile(unseen, len(given)), join(given)),
             }
             everything += [
-                Guesses("held_out", None, model.client, unseen, each, None)
+                Predictions("held_out", None, model.client, unseen, each, None)
                 for model, each in zip(models, given, strict=True)
             ]
         return Evaluation(scores, everything)
@@ -101,18 +101,18 @@ class Evaluator:
     def accuracy(self, rows: np.ndarray, guesses: np.ndarray) -> float | None:
         return percent(guesses == self._data.catalogue.labels[rows])
 
-    def _guess_task(self, models: list[TrainedModel], split: str, task: int, task_free: bool) -> list[Guesses]:
+    def _guess_task(self, models: list[TrainedModel], split: str, task: int, task_free: bool) -> list[Predictions]:
         plan = self._data.plan
         rows = getattr(plan.tasks[task], split) if self._tests or split != "test" else no_rows()
         told = [task, None][: 1 + task_free] if plan.task_known else [None]
         given = self.guess([(model, each) for each in told for model in models], rows)
         without: list[Any] = [*given[len(models) :], *[None] * len(models)]
         return [
-            Guesses(split, task, model.client, rows, *both)
+            Predictions(split, task, model.client, rows, *both)
             for model, *both in zip(models, given, without, strict=False)
         ]
 
-    def _personal_guesses(self, request: Evaluate, split: str) -> Iterator[Guesses]:
+    def _personal_guesses(self, request: Evaluate, split: str) -> Iterator[Predictions]:
         """Each client's own model, on the tasks that it has trained."""
         for task, client, _, first_phase, _ in self._data.plan.holdings if request.personal else ():
             if first_phase <= request.now.phase:

@@ -36,7 +36,7 @@ class Job:
     ) -> None:
         self._request, self._cache, self._federation, self._report = request, cache, federation, report
         self._training = training = request if isinstance(request, Minimise) else None
-        self._draws = training.draws if training else request.purpose
+        self._seed_label = training.seed_label if training else request.purpose
         self.execution, self.devices, self.backbone = cache.execution, cache.execution.devices, cache.frozen.backbone
         self.reads_pixels = "query" not in self.execution.kept or tracing.reads_pixels(
             self.backbone, request, self.execution.micro_batch
@@ -83,7 +83,10 @@ class Job:
 
     def _draw(self, client: int) -> list[Schedule]:
         request, held, train = self._request, self._cache.held[client], self._federation.train
-        key, batch_size = (self._federation.seed, self._draws, request.now.number, client), self.execution.batch_size
+        key, batch_size = (
+            (self._federation.seed, self._seed_label, request.now.number, client),
+            self.execution.batch_size,
+        )
         if isinstance(request, Minimise):
             recipe = request.recipe
             first = batches.draw_schedule(key, held.shapes, train, batch_size, recipe.epochs, recipe.steps)
@@ -97,7 +100,7 @@ class Job:
         request, federation, training = self._request, self._federation, self._training
         keys, step_counts = np.zeros((federation.clients, 2), np.uint32), np.ones(federation.clients, np.int32)
         for client in self.schedules:
-            keys[client] = key_data_for(federation.seed, self._draws, request.now.number, client)
+            keys[client] = key_data_for(federation.seed, self._seed_label, request.now.number, client)
             step_counts[client] = self.step_count(client)
         of_task = take((federation.class_mask, federation.task_classes), request.now.task_ids)
         trained = (training.params, training.variant_values) if training else ()
@@ -108,7 +111,7 @@ class Job:
         """One draw for all clients: a draw for each would make vmap run both branches."""
         if self._training is None or self._training.variant is None:
             return np.zeros(count, bool)
-        purpose = f"{self._draws} {self._training.variant.name}"
+        purpose = f"{self._seed_label} {self._training.variant.name}"
         random = random_for(self._federation.seed, purpose, self._request.now.number)
         return random.uniform(size=count) < self._training.variant_share
 

@@ -32,7 +32,7 @@ class Exemplars:
     images: Array  # [M, H, W, 3] uint8
     query: Array  # [M, D]
     real_labels: Array  # [M]
-    lots: Array  # [M] random numbers, of which a class keeps its lowest; infinite for an empty place
+    priorities: Array  # [M] random numbers, of which a class keeps its lowest; infinite for an empty place
 
     @staticmethod
     def empty(federation: Federation, size: int) -> "Exemplars":
@@ -42,7 +42,7 @@ class Exemplars:
 
     def draw(self, batch: Batch) -> Replayed:
         """Draws one exemplar for each image of the batch, uniformly and with replacement."""
-        filled = jnp.isfinite(self.lots).sum()
+        filled = jnp.isfinite(self.priorities).sum()
         # Not the images' own keys, which the method may use for something else.
         places = jax.vmap(lambda key: jax.random.randint(jax.random.fold_in(key, 0xE8), (), 0, filled))(batch.keys)
         drawn = take(self, places)
@@ -64,9 +64,9 @@ def _empty(size: int, image_shape: tuple[int, ...], width: int) -> Exemplars:
 
 
 def _candidates(backbone: "Backbone", kept: Exemplars, batch: Batch) -> Exemplars:
-    lots = jnp.where(batch.mask & batch.labelled, jax.vmap(jax.random.uniform)(batch.keys), jnp.inf)
-    offered = Exemplars(jnp.round(255 * batch.pixels).astype(jnp.uint8), batch.query, batch.real_labels, lots)
-    return _balanced(_empty(len(kept.lots), kept.images.shape[1:], batch.query.shape[1]), offered)
+    priorities = jnp.where(batch.mask & batch.labelled, jax.vmap(jax.random.uniform)(batch.keys), jnp.inf)
+    offered = Exemplars(jnp.round(255 * batch.pixels).astype(jnp.uint8), batch.query, batch.real_labels, priorities)
+    return _balanced(_empty(len(kept.priorities), kept.images.shape[1:], batch.query.shape[1]), offered)
 
 
 def _add(kept: Exemplars, offered: Exemplars) -> tuple[Exemplars, None]:
@@ -74,10 +74,12 @@ def _add(kept: Exemplars, offered: Exemplars) -> tuple[Exemplars, None]:
 
 
 def _balanced(first: Exemplars, second: Exemplars) -> Exemplars:
-    """As many as `first` has room for: each class's lowest lot, then each class's second lowest, and so on."""
+    """As many as `first` has room for: each class's lowest priority, then each class's second lowest, and so on."""
     both = jax.tree.map(lambda *parts: jnp.concatenate(parts), first, second)
-    by_class = jnp.lexsort([both.lots, both.real_labels])
-    labels, lots = both.real_labels[by_class], both.lots[by_class]
-    ranks = jnp.arange(len(lots)) - jnp.searchsorted(labels, labels)
-    chosen: Exemplars = take(both, by_class[jnp.lexsort([lots, ranks, jnp.isinf(lots)])[: len(first.lots)]])
+    by_class = jnp.lexsort([both.priorities, both.real_labels])
+    labels, priorities = both.real_labels[by_class], both.priorities[by_class]
+    ranks = jnp.arange(len(priorities)) - jnp.searchsorted(labels, labels)
+    chosen: Exemplars = take(
+        both, by_class[jnp.lexsort([priorities, ranks, jnp.isinf(priorities)])[: len(first.priorities)]]
+    )
     return chosen

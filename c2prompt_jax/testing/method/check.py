@@ -78,9 +78,5 @@ def _listed(names: str | Sequence[str]) -> list[str]:
 @contextmanager
 def _registered(method: str | type[Method]) -> Iterator[str]:
     """Lets a config name the method for a while."""
-    before = dict(registry._USERS)
-    try:
+    with registry.temporary_registrations():
         yield method_name(method)
-    finally:
-        registry._USERS.clear()
-        registry._USERS.update(before)
