@@ -24,7 +24,7 @@ class _Trace:
     """Of `function(backbone, batch, *others)`."""
 
     def __init__(self, function: Callable[..., PyTree], backbone: Backbone, batch: Batch, *others: Any) -> None:
-        self.program = jax.make_jaxpr(function)(backbone, batch, *others)
+        self.program, self.result = jax.make_jaxpr(function, return_shape=True)(backbone, batch, *others)
         parts = {"backbone": backbone, **batch._asdict()}
         self._inputs = [name for name, part in parts.items() for _ in jax.tree.leaves(part)]
 
@@ -65,12 +65,10 @@ def teacher_varies(backbone: Backbone, request: Minimise, size: int) -> bool:
 
 def unmasked_leaves(backbone: Backbone, request: OverImages | Minimise, size: int) -> tuple[bool, ...]:
     """For each leaf of a function's result or an objective's tally, whether it ignores `batch.mask`."""
-    trace = (
-        _trace_training(_tally, backbone, request, size)
-        if isinstance(request, Minimise)
-        else _trace_pass(backbone, request, size)
-    )
-    return trace.outputs_that_ignore("mask")
+    if not isinstance(request, Minimise):
+        return _trace_pass(backbone, request, size).outputs_that_ignore("mask")
+    trace = _trace_training(_terms, backbone, request, size)
+    return trace.outputs_that_ignore("mask")[len(jax.tree.leaves(trace.result[0])) :]
 
 
 def _trace_pass(backbone: Backbone, request: OverImages, size: int) -> _Trace:
@@ -93,10 +91,6 @@ def _teach(backbone: Backbone, batch: Batch, objective: Any, params: PyTree, own
 
 def _terms(backbone: Backbone, batch: Batch, objective: Any, params: PyTree, own: PyTree) -> PyTree:
     return objective.terms(backbone, params, own, batch._replace(targets=objective.teach(backbone, params, own, batch)))
-
-
-def _tally(*arguments: Any) -> PyTree:
-    return _terms(*arguments)[1]
 
 
 def _predict(backbone: Backbone, batch: Batch, predictor: Predictor, task: Any) -> PyTree:

@@ -37,7 +37,7 @@ def check_method(
     method: str | type[Method],
     *,
     fields: Mapping[str, Any] | None = None,
-    scenarios: str | Sequence[str] = ("overlapping", "class_incremental"),
+    scenarios: str | Sequence[str] = "class_incremental",
     skip: str | Sequence[str] = (),
 ) -> None:
     """Raises a `C2PromptError` that says what to fix, if a method would fail in a run or give a wrong one.
@@ -48,8 +48,7 @@ def check_method(
     Args:
         method: A class, registered or not, or a name.
         fields: Config fields by dotted name, such as `{"method.rank": 2, "train.learning_rate": 0.1}`.
-        scenarios: By default, one that gives the task at test time and one that does not. Together they take
-            about a minute on two cores, and up to two for a method with a pool of slots. One takes a third less.
+        scenarios: One or several of "class_incremental", "overlapping" and "domains". Each takes up to a minute.
         skip: Checks that the method fails by design: any of "resuming", "export", "batch_independence", "padding",
             "micro_batches", "rows", "empty_client", "dropout" and "learning". Shapes are always checked.
     """

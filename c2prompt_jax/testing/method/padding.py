@@ -141,5 +141,5 @@ def _reads_batch_key(backbone: Backbone, request: OverImages | Minimise) -> bool
         return request.objective.terms(backbone, params, own, taught)
 
     params, views = (request.params, request.views) if isinstance(request, Minimise) else (None, 0)
-    batch = example_batch(backbone.architecture, request.now.class_counts.shape[1], views)
+    batch = example_batch(backbone.architecture, request.now.class_counts.shape[1], 1, views)
     return used_inputs(jax.make_jaxpr(work)(batch.key, backbone, one_client((params, request.own)), batch))[0]

@@ -72,7 +72,7 @@ def check_request(request: Request, backbone: Backbone, hook: Any) -> None:
         batch = batch._replace(targets=request.objective.teach(backbone, params, own, batch))
         return request.objective.terms(backbone, params, own, batch)
 
-    batch = example_batch(backbone.architecture, request.now.class_counts.shape[1], request.views)
+    batch = example_batch(backbone.architecture, request.now.class_counts.shape[1], 1, request.views)
     result = jax.eval_shape(terms, backbone, *one_client((request.params, request.own)), batch)
     where = located(request.objective.terms)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], dict) and result[0]):
