@@ -1,4 +1,4 @@
-"""Compiles `imagenet_r`'s training steps for GPUs that need not be present, and reports what the programs cost.
+"""Compiles the paper's training steps for GPUs that need not be present, and reports what the programs cost.
 
 It needs `pip install --no-deps jax-cuda12-plugin jax-cuda12-pjrt nvidia-cuda-nvcc-cu12`, the first two as new as JAX.
 Images a second come from a model of the GPU, which serves to compare programs and is no measurement.
@@ -14,7 +14,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XLA_FLAGS"] = "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0 " + os.getenv("XLA_FLAGS", "")
 
 from common import configured, generated, report
-from gpus import GPUS, Gpu, kernels_of, seconds_of, shares_of_time
+from gpus import GPUS, kernels_of, seconds_of, shares_of_time
 
 from c2prompt_jax.backbone.attention import Kernel
 from c2prompt_jax.backends.vmap.mesh import Devices
@@ -31,15 +31,30 @@ STEPS = {
 }
 
 
-def measure(gpu: Gpu, step: str, fields: dict[str, str], hlo: Path | None) -> dict[str, object]:
-    method, purpose = STEPS[step]
-    # One phase has as many images in play as any other: 480 at each client, stored at up to 448 px.
-    settings = {"backbone.name": "random:vit_b16", "scenario.phases": 1, "scenario.share": 1.0, "runtime.unroll": True}
-    settings |= {"runtime.memory_gb": gpu.memory_gb, "runtime.precision": gpu.precision}
-    experiment = prepare_experiment(
-        resolve(configured("imagenet_r", method, settings | fields)), generated(200, 24, 1, 32)
-    )
-    experiment.data.__dict__["training_images"] = experiment.data.training_images._replace(shape=(448, 448))
+# Classes, the training images that a task takes of each, and the stored side of an image.
+SIZES = {"imagenet_r": (200, 24, 448), "domainnet": (345, 24, 448), "cifar100": (100, 100, 32)}
+# A GPU, a config, a step, and the clients at a time if they are not left to the planner.
+CASES = {
+    "h100-powder-2": ("h100", "imagenet_r", "powder", 2),
+    **{f"{gpu}-{step}": (gpu, "imagenet_r", step, None) for gpu in GPUS for step in STEPS},
+    **{f"t4-{config}": ("t4", config, "c2prompt", None) for config in ("domainnet", "cifar100")},
+}
+
+
+def measure(case: str, fields: dict[str, str], hlo: Path | None) -> dict[str, object]:
+    name, config, step, clients = CASES[case]
+    gpu, (method, purpose), (classes, per_task, side) = GPUS[name], STEPS[step], SIZES[config]
+    # One phase has as many images in play as any other, and the pool of slots is a few megabytes.
+    chosen = {
+        "backbone.name": "random:vit_b16",
+        "scenario.phases": 1,
+        "scenario.share": 1.0,
+        "scenario.slicing": "by_phase",
+    }
+    chosen |= {"runtime.memory_gb": gpu.memory_gb, "runtime.precision": gpu.precision, "runtime.unroll": True}
+    settings = resolve(configured(config, method, chosen | {"runtime.client_chunk": clients} | fields))
+    experiment = prepare_experiment(settings, generated(classes, per_task, 1, 32))
+    experiment.data.__dict__["training_images"] = experiment.data.training_images._replace(shape=(side, side))
     execution = choose_execution(experiment.workload(experiment.data.plan), experiment.settings.runtime, platform="gpu")
     is_fused = gpu.capability >= (8, 0) and experiment.settings.runtime.attention != "plain"
     execution = replace(execution, devices=Devices.of([gpu.device()]), attention=Kernel("gpu" if is_fused else None))
@@ -67,12 +82,12 @@ def measure(gpu: Gpu, step: str, fields: dict[str, str], hlo: Path | None) -> di
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--gpus", nargs="+", choices=GPUS, default=list(GPUS))
-    parser.add_argument("--steps", nargs="+", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--set", nargs="+", default=[], metavar="FIELD=VALUE")
     parser.add_argument("--hlo", type=Path, help="where to keep the first program's optimised text")
     parser.add_argument("--json", type=Path)
     flags = parser.parse_args()
-    chosen, cases = dict(field.split("=", 1) for field in flags.set), [(g, s) for g in flags.gpus for s in flags.steps]
-    rows = {f"{g}, {s}": measure(GPUS[g], s, chosen, flags.hlo if (g, s) == cases[0] else None) for g, s in cases}
+    fields, rows = dict(field.split("=", 1) for field in flags.set), {}
+    for case in flags.cases:
+        rows[case] = measure(case, fields, None if rows else flags.hlo)
     report(rows, flags.json)

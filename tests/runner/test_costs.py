@@ -10,6 +10,7 @@ import pytest
 
 import c2prompt_jax as c2
 from c2prompt_jax import cli
+from c2prompt_jax.backends.vmap import planner
 from c2prompt_jax.backends.vmap.mesh import chunks_of
 from c2prompt_jax.backends.vmap.planner import choose_execution, choose_precision, image_steps
 from c2prompt_jax.base.machine import plain_failures
@@ -60,6 +61,19 @@ def test_the_step_lowers_for_tpu_and_cuda_with_the_weights_as_arguments(paper_si
         assert len(text) < 5e6
         assert any("xbf16>" in product for product in products)
         assert all("HIGHEST" in product for product in products if "xbf16>" not in product)
+
+
+def test_five_clients_keep_eight_hosts_busy(paper_sized, monkeypatch):
+    monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(process_index=index) for index in range(8)])
+    monkeypatch.setattr(jax, "process_count", lambda: 8)
+    monkeypatch.setattr(planner.Devices, "of", lambda devices, rows: (rows, len(devices) // rows))
+    assert planner._choose_devices(paper_sized.workload(paper_sized.data.plan), RuntimeSettings()) == (1, 8)
+
+
+def test_an_80_gb_gpu_takes_all_five_clients(paper_sized):
+    runtime = RuntimeSettings(memory_gb=80, precision="bfloat16")
+    execution = choose_execution(paper_sized.workload(paper_sized.data.plan), runtime, "gpu")
+    assert (execution.lanes, execution.micro_batch) == (5, 64)
 
 
 def test_less_memory_gives_smaller_pieces_of_the_same_batch(paper_sized):

@@ -50,10 +50,11 @@ def start(workdir, devices, *flags):
     return launch(*toy_flags(), *settings, f"--workdir={workdir}", *flags, env=environment)
 
 
-def start_hosts(workdir):
+def start_hosts(workdir, client_shards):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         shared = f"--config.runtime.coordinator=127.0.0.1:{probe.getsockname()[1]}", "--config.runtime.processes=2"
+    shared += (f"--config.runtime.client_shards={client_shards}",)
     return [
         start(workdir, 1, *shared, "--config.runtime.host_timeout=10", f"--config.runtime.process_id={index}")
         for index in (0, 1)
@@ -99,7 +100,8 @@ def test_a_checkpoint_from_four_devices_resumes_on_eight(on_one_device, tmp_path
 
 
 def test_two_hosts_agree_and_survive_losing_one(on_one_device, tmp_path):
-    lead, other = start_hosts(tmp_path)
+    """First each host has clients of its own, and then they share every batch."""
+    lead, other = start_hosts(tmp_path, client_shards=2)
     try:
         while not (tmp_path / "checkpoints/round-0002").exists():
             assert lead.poll() is None, lead.stdout.read()
@@ -107,7 +109,7 @@ def test_two_hosts_agree_and_survive_losing_one(on_one_device, tmp_path):
         other.kill()
         lead.communicate(timeout=120)
         assert lead.returncode != 0
-        lead, other = start_hosts(tmp_path)
+        lead, other = start_hosts(tmp_path, client_shards=1)
         assert re.search("Resuming after [12] ", finish(lead))  # The loss may have come before that save was agreed.
         assert "Round" not in finish(other)
     finally:

@@ -199,7 +199,7 @@ def _choose_devices(work: Workload, runtime: RuntimeSettings) -> Devices:
         raise C2PromptError(
             f"runtime.devices is {count}, but there are {len(available)}. Leave it unset to use them all."
         )
-    options = [rows for rows in range(1, count + 1) if count % rows == 0 and rows % processes == 0]
+    options = [rows for rows in range(1, count + 1) if count % rows == 0]
     if runtime.client_shards and runtime.client_shards not in options:
         raise C2PromptError(
             f"runtime.client_shards is {runtime.client_shards}, but these devices allow only {options}."
