@@ -120,6 +120,7 @@ def for_each_client(tree):
 
 
 @every_layout
+@pytest.mark.slow
 def test_features_and_gradients_agree_with_numpy(dtype, unroll, remat, tolerance):
     def loss(trained, backbone):
         feature = prompted_feature(trained, backbone)

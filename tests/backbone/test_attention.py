@@ -57,6 +57,7 @@ def test_joined_projections_over_several_tiles():
 
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
 @pytest.mark.parametrize("remat", [False, True])
+@pytest.mark.slow
 def test_prompts_and_prefixes_under_the_client_axis(platform, remat):
     backbone, random = random_backbone(random_architecture("random:tiny", 8)), np.random.default_rng(0)
     hidden, prompts, prefixes = (random.normal(size=(1, 2, 3, count, 32)).astype("f") for count in (17, 5, 6))

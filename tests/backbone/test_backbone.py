@@ -20,6 +20,8 @@ from c2prompt_jax.base.settings import BackboneSettings
 from tests.colours import colour_config, colours, scores
 from tests.toys import assert_agree, assert_identical, launch, play
 
+pytestmark = pytest.mark.slow
+
 WIDTH, MLP, PATCH, SIZE = 12, 48, 4, 20
 
 

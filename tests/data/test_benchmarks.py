@@ -19,6 +19,8 @@ from c2prompt_jax.scenarios import overlapping
 from tests.pictures import archived, encoded, mirror, picture, prepared, write_files
 from tests.toys import ROOT
 
+pytestmark = pytest.mark.slow
+
 SHRUNK = {
     "backbone__name": "random:tiny",
     "backbone__image_size": 16,

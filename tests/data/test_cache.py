@@ -134,6 +134,7 @@ def test_features_are_the_backbones_plain_and_mirrored(tmp_path):
 
 
 @pytest.mark.parametrize(("method", "augment"), [("ridge", "none"), ("linear", "flip"), ("powder", "flip")])
+@pytest.mark.slow
 def test_results_are_the_same_without_the_cache_with_an_empty_one_and_with_a_full_one(
     tmp_path, computed, method, augment
 ):

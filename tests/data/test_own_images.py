@@ -203,6 +203,7 @@ def test_an_unclear_table_is_explained(tmp_path, rows, message):
         prepared(write_table(tmp_path, rows))
 
 
+@pytest.mark.slow
 def test_a_real_federation_keeps_every_row_at_its_site(tmp_path):
     def placed(name, index):
         site, year = ("Site 10", 2021) if name == "shoe" or index % 2 else ("site 2", 2020 + (name == "coat"))
@@ -288,6 +289,7 @@ def test_names_that_a_terminal_cannot_show_do_no_harm(tmp_path):
     assert process.returncode == 0
 
 
+@pytest.mark.slow
 def test_a_domain_of_pacs_runs(assets):
     config = c2.get_config("folder", "powder")
     config.update({"data": {"path": assets / "data/pacs/sketch"}, "backbone": {"name": "random:tiny"}})

@@ -93,6 +93,7 @@ def test_dual_takes_each_blocks_nearest_allowed_expert():
 
 
 @pytest.mark.parametrize("method", ["fed_l2p", "fed_coda", "fed_cprompt"])
+@pytest.mark.slow
 def test_what_the_server_keeps(method):
     simulation = simulate(colour_config(method, "overlapping"), data=colours())
     state, log = simulation.round(simulation.init())
@@ -108,6 +109,7 @@ def test_what_the_server_keeps(method):
     assert_identical(state.method.heads["weight"][:3], log.uploads.heads["weight"])
 
 
+@pytest.mark.slow
 def test_the_contrastive_hinge_spans_micro_batches():
     """One step over a whole batch, cut in three, with the hinge open at one client and shut at another."""
     sgd = {"train__optimizer": "sgd", "train__epochs": 1, "train__batch_size": 18, "runtime__micro_batch": 6}

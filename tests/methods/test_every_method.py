@@ -9,6 +9,8 @@ import c2prompt_jax as c2
 from tests.colours import SCENARIOS, colour_config, colours, scores
 from tests.toys import assert_agree, assert_identical
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("method", c2.methods.NAMES)

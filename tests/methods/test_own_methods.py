@@ -111,6 +111,7 @@ class Whole(Probe):
         return WholePredictor(state)
 
 
+@pytest.mark.slow
 def test_a_whole_model_is_tuned_tested_and_exported(tmp_path):
     config = colour_config(Whole, scenario__phases=1, train__learning_rate=0.002, runtime__unroll=False)
     result, images = c2.run(config, tmp_path, data=colours()), colours().images[::17]

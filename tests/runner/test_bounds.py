@@ -22,6 +22,7 @@ EVEN = {"class_incremental": {"scenario__beta": 100}}  # So that a client alone 
     ("method", "scenario"),
     [*(("ridge", name) for name in SCENARIOS), ("c2prompt", "overlapping"), ("fed_cprompt", "domains")],
 )
+@pytest.mark.slow
 def test_a_bound_learns_resumes_and_loads(method, scenario, mode, tmp_path):
     config, data = colour_config(method, scenario, federation__mode=mode, **EVEN.get(scenario, {})), colours()
     result = c2.run(config, tmp_path, data=data)

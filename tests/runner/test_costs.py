@@ -43,6 +43,7 @@ def plan_for(experiment, augment="crop", **runtime):
 
 
 @pytest.mark.parametrize(("augment", "least", "most"), [("crop", 100, 110), ("flip", 50, 58)])
+@pytest.mark.slow
 def test_gflop_per_training_image(paper_sized, augment, least, most):
     simulation, execution = plan_for(paper_sized, augment, memory_gb=80)
     experiment, flops = simulation.experiment, estimate_costs(simulation, execution).flops
@@ -122,6 +123,7 @@ def test_chunks_group_like_sizes_and_keep_clients_in_their_rows():
     assert [chunk.tolist() for chunk in chunks] == [[[6, 2], [1, -1]], [[4, 0], [-1, -1]]]
 
 
+@pytest.mark.slow
 def test_a_dry_run_foretells_steps_and_traffic(tmp_path, capsys):
     assert cli.main([*toy_flags("powder"), "--dry-run", f"--workdir={tmp_path / 'run'}"]) == 0
     output = capsys.readouterr().out

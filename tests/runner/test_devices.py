@@ -26,6 +26,8 @@ from tests.toys import (
     toy_flags,
 )
 
+pytestmark = pytest.mark.slow
+
 # Under SGD and without compensation, since Adam amplifies the rounding by which layouts differ.
 SETTINGS = {
     "scenario.clients": 5,

@@ -127,6 +127,7 @@ def test_padded_steps_leave_adam_alone():
         assert trained.tally[client] == 9 * len(pixels)
 
 
+@pytest.mark.slow
 def test_kept_views_and_chunks_change_nothing():
     shared = {"train__optimizer": "sgd", "train__learning_rate": 0.05, "train__augment": "flip", "train__epochs": 5}
     kept = simulate(toy_config(**shared, runtime__client_chunk=2, runtime__micro_batch=4), data=uneven_data())
@@ -139,6 +140,7 @@ def test_kept_views_and_chunks_change_nothing():
     assert_agree(*(state.method.class_moments for state in states))
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_the_second_phase(caplog):
     simulation = simulate(toy_config(scenario__phases=4))
     state, compiled = simulation.init(), []
@@ -162,6 +164,7 @@ def weights_in(tree, simulation):
     return [name for name, matrix in by_block.items() if np.isin(matrix, values).mean() > 0.5]
 
 
+@pytest.mark.slow
 def test_weights_are_in_no_trained_state_memory_or_checkpoint(tmp_path):
     config, rule = toy_config(scenario__phases=2, runtime__record_uploads=True), c2.aggregation.fedadam()
     simulation = simulate(config, rule)

@@ -23,6 +23,8 @@ from c2prompt_jax.testing import machine_check
 from tests.colours import colour_config, colours
 from tests.toys import ROOT, launch, toy_flags
 
+pytestmark = pytest.mark.slow
+
 
 def keys_of(findings):
     return {
@@ -44,6 +46,9 @@ def test_the_check_passes_and_keeps_its_findings(tmp_path, capsys, monkeypatch):
     )
     assert "from the arrays" not in output
     assert found["steps"]["float32"]["difference"] < 1e-4 < found["steps"]["bfloat16"]["difference"]
+    assert found.pop("attention")["choice"].startswith(
+        "plain" if jax.default_backend() == "cpu" else ""
+    )  # A later key.
     assert keys_of(found) == keys_of(json.loads((ROOT / "tests/samples/check-format-1.json").read_text()))
     assert [file.name for file in tmp_path.iterdir()] == ["check.json"]
 

@@ -10,6 +10,8 @@ from c2prompt_jax import aggregation as rules
 from tests.colours import colour_config, colours, scores
 from tests.toys import assert_agree, assert_identical, play, simulate
 
+pytestmark = pytest.mark.slow
+
 
 def recorded_config(**changes):
     return colour_config(

@@ -19,6 +19,8 @@ from tests.toys import (
     watching_updates,
 )
 
+pytestmark = pytest.mark.slow
+
 SGD = {"train__optimizer": "sgd", "train__learning_rate": 0.05}
 
 

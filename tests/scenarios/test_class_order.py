@@ -116,6 +116,7 @@ def test_a_mistake_is_explained(fields, message):
 
 
 @pytest.mark.parametrize("method", ["ncm", "fed_coda"])
+@pytest.mark.slow
 def test_a_run_with_a_larger_first_task_learns_and_predicts_the_datas_own_labels(method, tmp_path):
     config, data = colour_config(method, scenario__first_task_classes=4), colours()
     config.scenario.class_order = [5, 1, 3, 2, 4, 0]

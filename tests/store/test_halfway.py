@@ -12,6 +12,8 @@ from tests.colours import colours
 from tests.halfway import CASES, logits_of
 from tests.toys import ROOT, assert_agree
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def no_registered_methods(monkeypatch):

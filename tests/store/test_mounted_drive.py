@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 import c2prompt_jax as c2
 from c2prompt_jax.store.checkpoints import Checkpoints
 from tests.pictures import archived, encoded, mirror, picture
@@ -55,6 +57,7 @@ def imagenet_r_files():
     return {"imagenet-r.tar": archived(images, "tar"), **lists}
 
 
+@pytest.mark.slow
 def test_a_lost_runtime_resumes_from_the_drive_with_an_empty_home(tmp_path):
     drive = tmp_path / "drive"
     drive.mkdir()

@@ -28,6 +28,7 @@ def test_it_gives_its_results_and_its_model(workdir):
     assert 100 * hits.mean() == pytest.approx(stored["accuracy"][-1][1])
 
 
+@pytest.mark.slow
 def test_it_resumes(workdir):
     stored = json.loads((workdir / "results.json").read_text())
     (workdir / "results.json").unlink()
@@ -86,6 +87,7 @@ def test_format_3_resumes_with_its_clients_memory(tmp_path):
     assert c2.Recording(workdir).replay(None, 0).by_task == stored["accuracy"][0]
 
 
+@pytest.mark.slow
 def test_format_1_is_continued(workdir):
     config = json.loads((workdir / "results.json").read_text())["config"]
     result = c2.run(config | {"seed": 1, "origin": {"workdir": str(workdir)}, "evaluation": {}})

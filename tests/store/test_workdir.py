@@ -84,6 +84,7 @@ def test_a_loaded_model_gives_the_runs_accuracy(finished):
             model.logits(**wrong)
 
 
+@pytest.mark.slow
 def test_killed_runs_end_like_an_unbroken_one(finished, tmp_path):
     start = partial(launch, *toy_flags(), "--workdir=relative", cwd=tmp_path)
     workdir = tmp_path / "relative"

@@ -27,6 +27,7 @@ def tiny(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/aggregators.md", "docs/api.md", "docs/new-method.md"])
+@pytest.mark.slow
 def test_a_pages_code_runs(page, tmp_path, capsys):
     (tmp_path / "page.py").write_text(
         "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
@@ -44,10 +45,12 @@ def test_a_pages_code_runs(page, tmp_path, capsys):
         ("replay_method", "method.exemplars=40"),
     ],
 )
+@pytest.mark.slow
 def test_an_example_runs_from_the_command_line(name, flag):
     assert cli.main([f"--config={ROOT}/examples/{name}.py", f"--config.{flag}"]) == 0
 
 
+@pytest.mark.slow
 def test_the_comparison_of_rules(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     script = runpy.run_path(str(ROOT / "examples/compare_rules.py"))

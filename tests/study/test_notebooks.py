@@ -6,6 +6,8 @@ import pytest
 
 from tests.toys import ROOT
 
+pytestmark = pytest.mark.slow
+
 nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
 
 TINY = {

@@ -18,6 +18,8 @@ from tests.colours import colour_config, colours
 from tests.pictures import encoded, write_files
 from tests.toys import ROOT
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["<b>cat</b>", "R&D", "snake_case", "=1+1", "$x^{$", "猫 [é]"]
 RULE_NAME = "=rule_<i>&|%$#\\猫"
 

@@ -48,7 +48,7 @@ def check_method(
     Args:
         method: A class, registered or not, or a name.
         fields: Config fields by dotted name, such as `{"method.rank": 2, "train.learning_rate": 0.1}`.
-        scenarios: One or several of "class_incremental", "overlapping" and "domains". Each takes up to a minute.
+        scenarios: One or several of "class_incremental", "overlapping" and "domains". Each takes up to about a minute.
         skip: Checks that the method fails by design: any of "resuming", "export", "batch_independence", "padding",
             "micro_batches", "rows", "empty_client", "dropout" and "learning". Shapes are always checked.
     """
