@@ -6,9 +6,9 @@ C real classes    Y classes of one task     J phases
 E prompted blocks N components of a slot    L tokens of a prompt
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -103,7 +103,24 @@ STATIC = {"static": True}
 @dataclass_transform(frozen_default=True)
 def pytree(cls: type[Class]) -> type[Class]:
     """Makes a frozen dataclass that JAX can map over. Fields with `metadata=STATIC` are part of the program."""
-    return jax.tree_util.register_dataclass(dataclass(frozen=True)(cls))
+    made: Any = dataclass(frozen=True)(cls)
+    static = [each.name for each in fields(made) if each.init and each.metadata.get("static")]
+    mapped = [each.name for each in fields(made) if each.init and each.name not in static]
+
+    # Under `register_dataclass`, two classes with the same fields have equal structures, so `jit` may run the program
+    # of one for the other. Here the class is part of the structure.
+    def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(node, name) for name in mapped], (made, *(getattr(node, name) for name in static))
+
+    def flatten_with_keys(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        children, fixed = flatten(node)
+        return list(zip(map(jax.tree_util.GetAttrKey, mapped), children, strict=True)), fixed
+
+    def unflatten(fixed: tuple[Any, ...], children: Any) -> Any:
+        return made(**dict(zip([*static, *mapped], [*fixed[1:], *children], strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(made, flatten_with_keys, unflatten, flatten)
+    return cast(type[Class], made)
 
 
 def for_each(count: int, tree: PyTree) -> PyTree:

@@ -188,3 +188,21 @@ def test_under_a_bound_the_personal_model_is_the_model(mode, tmp_path):
     assert c2.run(config, tmp_path, data=colours()).report["client_accuracy"]["worst"] > 90
     with pytest.raises(c2.C2PromptError, match="never exported"):
         c2.export(tmp_path, tmp_path / "model")
+
+
+def test_classes_with_the_same_fields_never_share_a_compiled_program():
+    """As when a notebook's cell is edited and run again. Only some pairs used to collide, so it takes many."""
+
+    def giving(answer):
+        @methods.pytree
+        class Edited:
+            value: float
+
+            def result(self):
+                return self.value * answer
+
+        return Edited(1.0)
+
+    compiled = jax.jit(lambda node: node.result())
+    assert jax.tree.structure(giving(1)) != jax.tree.structure(giving(2))
+    assert [compiled(giving(answer)) for answer in range(60)] == list(range(60))
