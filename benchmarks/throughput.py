@@ -2,6 +2,7 @@
 
 Every contender has the same weights, clients and batches. They must give the same losses, and are then timed in turns.
 Ours are timed as whole rounds of local training, with all the host's work.
+`ours_fast` changes the experiment, so its losses are its own.
 """
 
 import argparse
@@ -29,12 +30,13 @@ from c2prompt_jax.runner import engine
 from c2prompt_jax.runner.costs import estimate_costs
 
 ROUNDS, EPOCHS = 3, 10  # The shortest task of the paper's ImageNet-R protocol.
+FAST = {"train.fixed_crops": 4, "train.query_view": "test", "train.patch_dropout": 0.5, "runtime.precision": "bfloat16"}
 
 
 class Engine:
     """Our engine, with one batch for each client, in a round that distils."""
 
-    def __init__(self, method: str, augment: str, epochs: int, flags: argparse.Namespace) -> None:
+    def __init__(self, method: str, augment: str, epochs: int, flags: argparse.Namespace, **more: Any) -> None:
         classes = min(20, flags.batch)
         per_class = flags.batch // classes
         half = np.random.default_rng(0).integers(0, 256, (classes * per_class * flags.clients, 224, 112, 3), np.uint8)
@@ -52,7 +54,7 @@ class Engine:
             "runtime.unroll": True,  # As a run of the paper's size chooses.
         }
         data = c2.Arrays(images, labels, 255 - images[:classes], labels[:classes])
-        self.simulation = engine.Engine.of(configured("imagenet_r", method, fields), data=data)
+        self.simulation = engine.Engine.of(configured("imagenet_r", method, fields | more), data=data)
         self.method, self.now = self.simulation.server.method, self.simulation.timeline.round(1)
         self.memory = self.simulation.init().clients
         self.image_steps = len(images) * epochs
@@ -84,6 +86,9 @@ class Engine:
         cache.clear()
         cache.assign(self.now.holding_ids, who)
         cache.load_pixels(who, clients, variant=None, unlabelled=np.zeros(count, bool))
+
+    def rate_with_refills(self, state: Any) -> float:
+        return self.image_steps / (seconds(self.refill) / ROUNDS + seconds(lambda: self.round(state)))
 
     def batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
         data = self.simulation.experiment.data
@@ -125,20 +130,22 @@ def main(flags: argparse.Namespace) -> None:
     on_cpu = jax.default_backend() == "cpu"
     ours, cached = Engine("powder", "crop", 2 if on_cpu else EPOCHS, flags), Engine("powder", "flip", EPOCHS, flags)
     paper = Engine("c2prompt", "crop", 2 if on_cpu else EPOCHS, flags)
+    fast = Engine("powder", "crop", EPOCHS, flags, **FAST)
     state = cached.start()
     paper_state = replace(paper.method.init(), **vars(state))
     losses = {"ours": ours.first_losses(state), "ours_cached": cached.first_losses(state)}
     gflop = {
         "ours": ours.gflop_per_image(),
         "ours_cached": cached.gflop_per_image(),
+        "ours_fast": fast.gflop_per_image(),
         "c2prompt": paper.gflop_per_image(),
     }
     paper.round(paper_state)
+    fast.round(state)
     rates = {
         "ours": lambda: ours.image_steps / seconds(lambda: ours.round(state)),
-        "ours_cached": lambda: (
-            cached.image_steps / (seconds(cached.refill) / ROUNDS + seconds(lambda: cached.round(state)))
-        ),
+        "ours_cached": lambda: cached.rate_with_refills(state),
+        "ours_fast": lambda: fast.rate_with_refills(state),
         "c2prompt": lambda: paper.image_steps / seconds(lambda: paper.round(paper_state)),
         "matmul": matmul_rate(ours.simulation.execution.precision),
     }

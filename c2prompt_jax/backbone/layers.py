@@ -11,34 +11,10 @@ import jax.numpy as jnp
 
 from c2prompt_jax.backbone.additions import NO_ADDITIONS, Additions
 from c2prompt_jax.backbone.attention import PLAIN, Kernel, attend, attend_joined
+from c2prompt_jax.backbone.products import cpu_product, product
 from c2prompt_jax.base.arrays import Array
 
-
-@partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _bfloat16_product(inputs: Array, kernel: Array, dimensions: Any) -> Array:
-    """XLA uses a CPU's bfloat16 instructions only for a product whose result is float32."""
-
-    def into(result_type: Any) -> Array:
-        return jax.lax.dot_general(inputs, kernel, dimensions, preferred_element_type=result_type).astype(inputs.dtype)
-
-    product: Array = jax.lax.platform_dependent(cpu=partial(into, jnp.float32), default=partial(into, inputs.dtype))
-    return product
-
-
-@_bfloat16_product.defjvp
-def _plain_jvp(dimensions: Any, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Under a gradient, the choice between platforms would be a branch that keeps a copy of the weights."""
-    product, tangent = jax.jvp(partial(jax.lax.dot_general, dimension_numbers=dimensions), primals, tangents)
-    return product, tangent
-
-
-def _product(inputs: Array, kernel: Array, dimensions: Any, precision: Any = None) -> Array:
-    if inputs.dtype == jnp.bfloat16:
-        return _bfloat16_product(inputs, kernel, dimensions)
-    return jax.lax.dot_general(inputs, kernel, dimensions, precision)
-
-
-Dense = partial(nn.Dense, dot_general=_product)
+Dense = partial(nn.Dense, dot_general=product)
 LayerNorm = partial(nn.LayerNorm, use_fast_variance=False)
 
 
@@ -77,6 +53,7 @@ class Block(nn.Module):
     class_token_only: bool = False
     activation: str = "gelu"
     attention: Kernel = PLAIN
+    cpu_products: bool = False
 
     @nn.compact
     def __call__(self, tokens: Array, prefix: Array | None = None, additions: Additions = NO_ADDITIONS) -> Array:
@@ -94,9 +71,8 @@ class Block(nn.Module):
         is_plain = prefix is None and not (
             self.class_token_only or additions.lora or self.is_mutable_collection("inputs")
         )
-        if (
-            self.attention.platform == "gpu" and is_plain
-        ):  # One product reads the tokens once, and so does its gradient.
+        if self.attention.platform == "gpu" and is_plain:
+            # One product reads the tokens once, and so does its gradient.
             joined = jax.tree.map(
                 lambda *parts: jnp.concatenate(parts, -1), *(self.get_variable("params", name) for name in names)
             )
@@ -141,7 +117,8 @@ def _with_mlp(tokens: Array, layer: Block | AttentionPooling, additions: Additio
 
 def _project(layer: Block | AttentionPooling, additions: Additions, name: str, width: int, inputs: Array) -> Array:
     """A dense layer with its LoRA. It records its input for a caller that makes the collection "inputs" mutable."""
-    dense = Dense(width, dtype=layer.dtype, name=name)
+    multiply = cpu_product if isinstance(layer, Block) and layer.cpu_products else product
+    dense = Dense(width, dtype=layer.dtype, name=name, dot_general=multiply)
     if layer.is_mutable_collection("inputs"):
         dense.put_variable("inputs", "read", inputs)
     return additions.add_lora(name, inputs, dense(inputs), layer.dtype)

@@ -49,6 +49,7 @@ class Backbone:
     replacements: tuple[PyTree, ...] = ()
     additions: Mapping[int, Additions] = struct.field(default_factory=dict)
     attention: Kernel = struct.field(pytree_node=False, default=PLAIN)
+    cpu_products: bool = struct.field(pytree_node=False, default=False)  # Whether blocks use `products.cpu_product`.
 
     def embed(self, pixels: Array) -> Array:
         """Pixels [B, H, W, 3] in [0, 1] to the first block's input [B, S, D]."""
@@ -180,12 +181,15 @@ class Backbone:
         """For `with_adapters`: "down" [D, rank] is uniform within ±1/√D; "up" [rank, D] and both biases are zero."""
         return draw_adapters(key, blocks, rank, self.architecture)
 
-    def prepared(self, dtype: str, unroll: bool, remat: bool, attention: Kernel = PLAIN) -> "Backbone":
+    def prepared(
+        self, dtype: str, unroll: bool, remat: bool, attention: Kernel = PLAIN, cpu_products: bool = False
+    ) -> "Backbone":
         """The same network, with its matrices stored in `dtype` and its blocks laid out for the chosen execution."""
         parts = in_precision(self.weights(), dtype)
         if unroll:
             parts["blocks"] = tuple(take(parts["blocks"], index) for index in range(self.architecture.depth))
-        return replace(self, **parts, dtype=dtype, remat=remat, replacements=(), attention=attention)
+        kernels: PyTree = {"attention": attention, "cpu_products": cpu_products}
+        return replace(self, **parts, **kernels, dtype=dtype, remat=remat, replacements=())
 
     def block(self, index: int) -> PyTree:
         """One block's weights, without its additions."""
@@ -215,9 +219,8 @@ class Backbone:
 
     def _layer(self, class_token_only: bool = False) -> Block:
         shape = self.architecture
-        return Block(
-            shape.heads, shape.mlp_width, shape.epsilon, self.dtype, class_token_only, shape.activation, self.attention
-        )
+        sizes = shape.heads, shape.mlp_width, shape.epsilon
+        return Block(*sizes, self.dtype, class_token_only, shape.activation, self.attention, self.cpu_products)
 
     def _spans(self, start: int, stop: int) -> list[tuple[int, int]]:
         """Cuts the blocks into spans that can each be one scan: from one stack, and with no additions if several."""

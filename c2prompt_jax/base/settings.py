@@ -62,6 +62,23 @@ class TrainSettings:
     clip_norm: Positive | None = None
     schedule: Literal["constant", "cosine"] = "constant"
     warmup: PartShare = 0.0
+    fixed_crops: Annotated[int, Constraint(lambda count: 2 <= count <= 64, "from 2 to 64")] | None = None
+    query_view: Literal["training", "test"] = "training"
+    patch_dropout: PartShare = 0.0
+
+    @property
+    def has_fixed_crops(self) -> bool:
+        return self.augment == "crop" and self.fixed_crops is not None
+
+    @property
+    def view_count(self) -> int:
+        """How many ways a training image can look, or 0 if there is no end to them."""
+        return {"none": 1, "flip": 2, "crop": self.fixed_crops or 0}[self.augment]
+
+    @property
+    def cached_queries(self) -> int:
+        """How many of a training image's queries are those of its test view, plain and then mirrored."""
+        return 1 if self.query_view == "test" else {"none": 1, "flip": 2, "crop": 0}[self.augment]
 
 
 @dataclass(frozen=True)

@@ -73,14 +73,15 @@ def _summarise(data: "PreparedData") -> None:
 
 
 def _fill_features(engine: "Engine", everything: bool) -> None:
+    cached_queries = engine.experiment.settings.train.cached_queries
     if everything:
         data = engine.experiment.data
         rows = np.arange(len(data.catalogue.labels))
         data.store.prepare({data.centre: rows})
-        mirrored = [data.catalogue.rows(Split.TRAIN)] if engine.execution.views == 2 else []
+        mirrored = [data.catalogue.rows(Split.TRAIN)] if cached_queries == 2 else []
         computed = engine.features.fill([rows, *mirrored])
     else:
         computed = engine.fill_features()
     say(f"Computed {computed:,} frozen features in {engine.execution.precision}, which the cache lacked.")
-    if not engine.execution.views:
+    if not cached_queries:
         say("Training takes random crops, whose features cannot be kept. Testing and head-only methods use these.")

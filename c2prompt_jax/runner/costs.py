@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,11 @@ import jax
 import numpy as np
 from jax import ShapeDtypeStruct as Shape
 
+from c2prompt_jax.backbone.attention import PLAIN
 from c2prompt_jax.backends.journal import Journal
 from c2prompt_jax.backends.shapes import ShapesBackend, one_client
 from c2prompt_jax.backends.vmap import steps
-from c2prompt_jax.backends.vmap.inputs import VARIANT_HIDDEN, Client, Feed, Segment, Tables, observe
+from c2prompt_jax.backends.vmap.inputs import VARIANT_HIDDEN, Client, Feed, Segment, Tables, observe, stored_image_shape
 from c2prompt_jax.backends.vmap.mesh import over_clients
 from c2prompt_jax.backends.vmap.planner import Execution
 from c2prompt_jax.backends.vmap.steps import Descent
@@ -47,7 +48,7 @@ def estimate_costs(engine: Engine, execution: Execution | None = None) -> Costs:
     trained = sum(
         len(holding.rows) for holding in experiment.trained_plan.holdings if holding.last_phase >= first_phase
     )
-    costs.flops["kept views"] = trained * execution.views * (tracer.view_flops() + backend.variant_view_flops)
+    costs.flops["kept views"] = trained * (tracer.view_flops() + backend.variant_view_flops)
     models = engine.mode.models(state)
     encoding, prediction = tracer.test_flops(models[0].predictor)
     passes = (1 + experiment.settings.evaluation.task_free) if timeline.task_known else len(models)
@@ -67,13 +68,10 @@ class Tracer:
         self.experiment, self.execution = experiment, execution
         backbone, block = experiment.weights.backbone, experiment.mode.method.first_block
         self.federation = experiment.mode.method.federation
+        # The compiler counts a loop's body once, so operations are counted on unrolled blocks.
+        countable = replace(execution, precision="float32", unroll=True, attention=PLAIN, cpu_products=False)
         self.frozen, self._unrolled = (
-            Frozen(jax.eval_shape(lambda net, how=how: net.prepared(*how), backbone), block)
-            # The compiler counts a loop's body once, so operations are counted on unrolled blocks.
-            for how in (
-                (execution.precision, execution.unroll, execution.remat, execution.attention),
-                ("float32", True, execution.remat),
-            )
+            Frozen(jax.eval_shape(run.prepare, backbone), block) for run in (execution, countable)
         )
         self._counted: dict[Any, int] = {}
 
@@ -87,7 +85,7 @@ class Tracer:
 
     def tables(self, *leading: int, with_variant: bool = False) -> Tables:
         tables: Any = {
-            name: Shape((*leading, *entry), np.uint8 if name == "images" else np.float32)
+            name: Shape((*leading, *entry.shape), entry.dtype)
             for name, entry in self.execution.kept.items()
             if with_variant or name != VARIANT_HIDDEN
         }
@@ -101,22 +99,26 @@ class Tracer:
         )
 
     def feed(self, *leading: int, views: int = 0) -> Any:
-        augment, image = self.experiment.settings.train.augment, (*self.experiment.data.training_images.shape, 3)
+        augment, image = self.federation.train.augment, stored_image_shape(self.experiment.data.training_images.shape)
         boxes = Shape((*leading, 4), np.float32) if augment == "crop" else None
         flips = None if augment == "none" else Shape(leading, bool)
         columns: Any = dict.fromkeys(("rows", "positions", "labels"), Shape(leading, np.int32))
         columns |= {"mask": Shape(leading, bool), "flips": flips, "boxes": boxes, "views": ((boxes, flips),) * views}
+        columns["view_ids"] = Shape(leading, np.int32) if self.execution.views > 1 else None
         images: Any = None if "images" in self.execution.kept else Shape((*leading, *image), np.uint8)
         return Feed(**columns, images=images)
 
     def view_flops(self, variant: Any = None, values: PyTree = None) -> int:
-        """Of filling the tables for one view of one image: the plain ones, or else that of a variant."""
+        """Of filling the tables for all views of one image: the plain ones, or else that of a variant."""
         images = {name: table for name, table in self.tables(1).items() if name == "images"}
         own = self.client(None, None, values), self.feed(1)
-        fills: Any = (
-            {VARIANT_HIDDEN: steps.hidden_views} if variant else {"query": _query, "hidden": steps.hidden_views}
+        kept = self.execution.kept
+        fills: Any = {VARIANT_HIDDEN: steps.hidden_views} if variant else {"query": steps.views_and_queries}
+        if not variant and (self.federation.train.cached_queries or "query" not in kept):
+            fills["hidden"] = steps.hidden_views
+        return sum(
+            kept[name].shape[0] * self.flops(name, fills[name], images, variant, own) for name in fills if name in kept
         )
-        return sum(self.flops(name, fills[name], images, variant, own) for name in fills if name in self.execution.kept)
 
     def test_flops(self, predictor: PyTree) -> tuple[int, int]:
         """Of one image's query, and of a prediction from that."""
@@ -175,7 +177,8 @@ class _CountingBackend:
 
     def _count_training(self, request: Minimise, images: np.ndarray) -> None:
         tracer, run, costs, purpose = self.tracer, self.tracer.execution, self.costs, request.purpose
-        descent, recipe, has_variant = Descent.of(request), request.recipe, request.variant is not None
+        descent = Descent.of(request, tracer.federation.train)
+        recipe, has_variant = request.recipe, request.variant is not None
         client = tracer.client(request.own, request.params, request.variant_values)
         own, tables = (client, tracer.feed(1, views=request.views)), tracer.tables(1, with_variant=has_variant)
         targets = dict[str, Any]()
@@ -197,10 +200,6 @@ class _CountingBackend:
         costs.steps[purpose] += int(step_counts.sum())
         if purpose not in costs.programs:
             costs.programs[purpose] = tracer.step_program(descent, client, targets, request.views)
-
-
-def _query(frozen: Frozen, tables: Tables, shared: None, own: tuple[Client, Feed]) -> PyTree:
-    return observe(frozen, tables, *own).query
 
 
 def _apply(frozen: Frozen, tables: Tables, function: Callable[..., PyTree], own: tuple[Client, Feed]) -> PyTree:

@@ -80,7 +80,9 @@ class Engine:
         kernel, self.attention_choice = choose_attention(
             settings.runtime.attention, shape, run.precision, run.devices, has_users_code
         )
-        self.execution = replace(run, attention=kernel)
+        # Users' code may take a forward-mode derivative, which the CPU's own products lack.
+        cpu_products = run.precision == "bfloat16" and jax.default_backend() == "cpu" and not has_users_code
+        self.execution = replace(run, attention=kernel, cpu_products=cpu_products)
 
     @classmethod
     def of(
@@ -169,10 +171,11 @@ class Engine:
         """Caches the queries that the phases from `first_phase` on will ask for. Returns how many were new."""
         plan, holdings = self.experiment.data.plan, self.experiment.trained_plan.holdings
         tested = plan.tested if self.experiment.settings.evaluation.test else [task.validation for task in plan.tasks]
-        if "query" not in self.execution.kept:
+        cached = self.experiment.settings.train.cached_queries
+        if not cached or "query" not in self.execution.kept:
             return self.features.fill([join(tested)])
         trained = join([holding.rows for holding in holdings if holding.last_phase >= first_phase])
-        return self.features.fill([join([trained, *tested]), trained][: self.execution.views])
+        return self.features.fill([join([trained, *tested]), trained][:cached])
 
     def backend(self, journal: Journal) -> VmapBackend:
         return VmapBackend(self.device_cache, self.evaluator, self.federation, journal)
@@ -184,9 +187,8 @@ class Engine:
 
     @cached_property
     def frozen(self) -> Frozen:
-        run = self.execution
-        prepared = self.experiment.weights.backbone.prepared(run.precision, run.unroll, run.remat, run.attention)
-        frozen: Frozen = run.devices.put(Frozen(prepared, self.mode.method.first_block))
+        prepared = self.execution.prepare(self.experiment.weights.backbone)
+        frozen: Frozen = self.execution.devices.put(Frozen(prepared, self.mode.method.first_block))
         return frozen
 
     @cached_property
@@ -198,8 +200,8 @@ class Engine:
 
     @cached_property
     def device_cache(self) -> DeviceCache:
-        images, train = self.experiment.data.training_images, self.experiment.settings.train
-        return DeviceCache(self.frozen, self.execution, self.experiment.trained_plan, images, train, self.features)
+        images, settings = self.experiment.data.training_images, self.experiment.settings
+        return DeviceCache(self.frozen, self.execution, self.experiment.trained_plan, images, settings, self.features)
 
     @cached_property
     def evaluator(self) -> Evaluator:

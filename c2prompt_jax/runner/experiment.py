@@ -126,6 +126,10 @@ def prepare_experiment(
         lambda: load_weights(settings.backbone, pins.revision, pins.weights),
         suits=lambda loaded: loaded.fingerprint == pins.weights if pins.weights else not loaded.has_old_positions,
     )
+    if settings.train.patch_dropout and not weights.backbone.architecture.class_token:
+        raise C2PromptError(
+            f"train.patch_dropout needs a class token, which {settings.backbone.name} lacks. Set it to 0."
+        )
     jax.eval_shape(Federated(settings, _SMALLEST_TIMELINE, weights.backbone).method.init)
 
     prepared = _prepare_as_stored(stages, arrays, lineage.fingerprint, pins.data)

@@ -60,7 +60,8 @@ def prepare_data(settings: Settings, arrays: Arrays | None = None, as_first_rele
     )
 
     needs: dict[Form, list[np.ndarray]] = {centre: plan.tested}
-    needs[training_form] = needs.get(training_form, []) + [holding.rows for holding in plan.holdings]
+    for form in {training_form, centre} if settings.train.cached_queries else {training_form}:
+        needs[form] = needs.get(form, []) + [holding.rows for holding in plan.holdings]
     store.prepare({form: join(parts) for form, parts in needs.items()})
     data = PreparedData(catalogue, plan, store, centre, training_form, description)
     if 2 * (black := int((data.sample.max((1, 2, 3)) < _BLACK_BELOW).sum())) > len(data.sample):

@@ -149,6 +149,13 @@ def test_prompts_train_and_show_their_attention_on_each_kind_of_sequence(tmp_pat
     assert c2.load(tmp_path / "run").attention(colours().images[:3]).shape == (3, 2, 2)
 
 
+def test_patch_dropout_is_refused_where_the_feature_is_pooled_from_the_patches(tmp_path):
+    random_model("SiglipVisionModel", SMALL, tmp_path)
+    config = colour_config("powder", backbone__name=str(tmp_path), method__blocks=(1,), train__patch_dropout=0.5)
+    with pytest.raises(c2.C2PromptError, match="needs a class token"):
+        c2.run(config, data=colours())
+
+
 def test_shards_are_the_same_weights(tmp_path):
     random_model("ViTModel", SMALL, tmp_path / "whole")
     random_model("ViTModel", SMALL, tmp_path / "shards", max_shard_size="6KB")

@@ -86,7 +86,7 @@ def test_a_vmapped_round_agrees_with_a_plain_loop():
         )
         schedule = draw_schedule((0, "training", 1, client), held.shapes, simulation.federation.train, 11, 5)
         histogram = np.zeros(uploads.histograms.shape[1:])
-        for step, (positions, flips, _) in enumerate(zip(*schedule, strict=True)):
+        for step, (positions, flips, *_) in enumerate(zip(*schedule, strict=True)):
             positions = positions[positions >= 0]
             weights = np.exp(1 - np.asarray(state.self_relation)[client, held.labels[positions]])
             current = params

@@ -13,13 +13,13 @@ import numpy as np
 
 from c2prompt_jax.backends.prepared_data import TrainingImages
 from c2prompt_jax.backends.vmap import steps
-from c2prompt_jax.backends.vmap.batches import Schedule
+from c2prompt_jax.backends.vmap.batches import FixedCrops, Schedule, draw_fixed_crops
 from c2prompt_jax.backends.vmap.features import FrozenFeatures
-from c2prompt_jax.backends.vmap.inputs import VARIANT_HIDDEN, Client, Feed, Tables
+from c2prompt_jax.backends.vmap.inputs import VARIANT_HIDDEN, Client, Feed, Tables, stored_image_shape
 from c2prompt_jax.backends.vmap.mesh import chunks_of, held_here, over_clients
 from c2prompt_jax.backends.vmap.planner import Execution
 from c2prompt_jax.base.arrays import Array, PyTree, take, where_rows
-from c2prompt_jax.base.settings import TrainSettings
+from c2prompt_jax.base.settings import Settings
 from c2prompt_jax.inference.forward import Frozen
 from c2prompt_jax.methods.requests import InputVariant
 from c2prompt_jax.scenarios.plan import Plan
@@ -32,6 +32,7 @@ class ClientImages(NamedTuple):
     labels: np.ndarray  # In the task's head.
     shapes: np.ndarray  # Full heights and widths.
     arriving: int  # How many of the first images are new to the client.
+    crops: FixedCrops | None
 
 
 class DeviceCache:
@@ -41,10 +42,10 @@ class DeviceCache:
         execution: Execution,
         plan: Plan,
         images: TrainingImages,
-        train: TrainSettings,
+        settings: Settings,
         features: FrozenFeatures,
     ) -> None:
-        self.frozen, self.execution, self.train = frozen, execution, train
+        self.frozen, self.execution, self.train, self._seed = frozen, execution, settings.train, settings.seed
         self.held: dict[int, ClientImages] = {}
         self.tables: Tables = {}
         self._plan, self._images, self._devices, self._features = plan, images, execution.devices, features
@@ -66,25 +67,27 @@ class DeviceCache:
         with self._all_or_nothing():
             for client in arriving:
                 self.held[client] = self._allot(client, int(holding_ids[client]))
-            if arriving and "query" in self.execution.kept:
+            if arriving and "query" in self.execution.kept and self.train.cached_queries:
                 self._keep_queries(arriving)
 
     def load_pixels(
         self, who: list[int], clients: Client, variant: InputVariant | None, unlabelled: np.ndarray
     ) -> None:
-        """Fills the tables of images and first-block inputs, as far as they are kept."""
+        """Fills the tables of images, first-block inputs and fixed crops' queries, as far as they are kept."""
         bare, lacking = clients.without_request(), [client for client in who if client not in self._with_pixels]
         with self._all_or_nothing():
             if "images" in self.execution.kept:
                 self._keep_images(lacking)
-            if "hidden" in self.execution.kept:
-                self._keep_hidden(None, lacking, bare, unlabelled)
+            if "query" in self.execution.kept and not self.train.cached_queries:
+                self._keep_views(steps.views_and_queries, None, lacking, bare, unlabelled)
+            elif "hidden" in self.execution.kept:
+                self._keep_views(steps.hidden_views, None, lacking, bare, unlabelled)
             self._with_pixels.update(lacking)
             if variant is not None and VARIANT_HIDDEN in self.execution.kept:
                 values = clients.variant_values
                 digests = {client: (variant, unlabelled[client], _digest(take(values, client))) for client in who}
                 stale = [client for client in who if self._variant_digests.get(client) != digests[client]]
-                self._keep_hidden(variant, stale, bare._replace(variant_values=values), unlabelled)
+                self._keep_views(steps.hidden_views, variant, stale, bare._replace(variant_values=values), unlabelled)
                 self._variant_digests |= digests
 
     def tables_for(self, variant: InputVariant | None, pixels: bool = True) -> Tables:
@@ -99,6 +102,8 @@ class DeviceCache:
         """The examples of schedules [row, lane, ..., B], on the devices. The schedules differ only in their views."""
         positions, augment = views[0].positions, self.train.augment
         look_up = partial(self._look_up, chunk, positions)
+        if self.train.has_fixed_crops:
+            views = [self._with_fixed_crops(chunk, view) for view in views]
         sizes = np.tile(np.minimum(look_up("shapes"), self._images.shape), 2) if augment == "crop" else None
         (boxes, flips), *others = (
             (
@@ -111,6 +116,8 @@ class DeviceCache:
         labels[unlabelled[chunk]] = -1
         columns = {"rows": look_up("places").clip(0), "positions": positions.clip(0).astype(np.int32), "labels": labels}
         columns |= {"mask": mask, "flips": flips, "boxes": boxes, "views": tuple(others)}  # type: ignore[dict-item]
+        if self.execution.views > 1:
+            columns["view_ids"] = views[0].view_ids
         sharding = self._devices.chunk_sharding(batch_axis=positions.ndim - 1)
         images = self._load(look_up("rows"), sharding) if pixels and "images" not in self.tables else None
         return Feed(**self._devices.put(columns, sharding), images=images)
@@ -119,10 +126,10 @@ class DeviceCache:
         """What the teacher says of every view of the clients' images."""
         tables: Tables = {}
         inputs = self.tables_for(descent.variant)
-        for flipped, feed, results in self._every_view(steps.targets, inputs, descent, who, clients, unlabelled):
+        for view_id, feed, results in self._every_view(steps.targets, inputs, descent, who, clients, unlabelled):
             if not results:
                 break
-            self._record(tables, results, feed, flipped)
+            self._record(tables, results, feed, view_id)
         return tables
 
     @contextmanager
@@ -140,21 +147,29 @@ class DeviceCache:
         places = np.flatnonzero(free)[: len(rows)]
         free[places] = False
         labels = self._plan.tasks[task].head_rows(self._images.labels[rows], client)
-        return ClientImages(
-            holding, rows, places, labels, self._images.store.shapes(rows), len(rows) - self._plan.tasks[task].carried
-        )
+        shapes, arriving = self._images.store.shapes(rows), len(rows) - self._plan.tasks[task].carried
+        crops = draw_fixed_crops(self._seed, holding, shapes, self.train) if self.train.has_fixed_crops else None
+        return ClientImages(holding, rows, places, labels, shapes, arriving, crops)
+
+    def _with_fixed_crops(self, chunk: np.ndarray, schedule: Schedule) -> Schedule:
+        flips, boxes = schedule.flips.copy(), schedule.boxes.copy()
+        for lane, client in np.ndenumerate(chunk):
+            if client >= 0:
+                drawn = schedule.positions[lane], schedule.view_ids[lane]
+                flips[lane], boxes[lane] = take(self.held[client].crops, drawn)
+        return schedule._replace(flips=flips, boxes=boxes)
 
     def _keep_queries(self, arriving: list[int]) -> None:
         rows, sharding = np.full(self._free.shape, -1), self._devices.chunk_sharding()
         for client in arriving:
             rows[client % len(rows), self.held[client].places] = self.held[client].rows
-        queries = self._features.get(held_here(rows, sharding), self.execution.views)
+        queries = self._features.get(held_here(rows, sharding), self.train.cached_queries)
         arrived, queries = self._devices.put((rows >= 0, queries), sharding)
         self.tables["query"] = _select(arrived, queries, self.tables.get("query", queries))
 
     def _keep_images(self, who: list[int]) -> None:
         if "images" not in self.tables:
-            self.tables["images"] = self._blank((*self._images.shape, 3), np.uint8)
+            self.tables["images"] = self._blank(stored_image_shape(self._images.shape), np.uint8)
         sharding = self._devices.chunk_sharding()
         for chunk, pages in self._pages(who):
             for positions in pages:
@@ -162,12 +177,18 @@ class DeviceCache:
                 images = self._load(self._look_up(chunk, positions, "rows"), sharding)
                 self.tables["images"] = _write(self.tables["images"], *where, images, None)
 
-    def _keep_hidden(
-        self, variant: InputVariant | None, who: list[int], clients: Client, unlabelled: np.ndarray
+    def _keep_views(
+        self,
+        work: Callable[..., Tables],
+        variant: InputVariant | None,
+        who: list[int],
+        clients: Client,
+        unlabelled: np.ndarray,
     ) -> None:
         images = {name: table for name, table in self.tables.items() if name == "images"}
-        for flipped, feed, results in self._every_view(steps.hidden_views, images, variant, who, clients, unlabelled):
-            self._record(self.tables, results, feed, flipped)
+        for view_id, feed, results in self._every_view(work, images, variant, who, clients, unlabelled):
+            wanted = {name: values for name, values in results.items() if name in self.execution.kept}
+            self._record(self.tables, wanted, feed, view_id)
 
     def _every_view(
         self,
@@ -180,16 +201,15 @@ class DeviceCache:
     ) -> Iterator[tuple[int, Feed, Tables]]:
         for chunk, pages in self._pages(who):
             own = self._devices.put(take(clients, chunk), self._devices.chunk_sharding())
-            for positions, flipped in product(pages, range(self.execution.views)):
-                view = Schedule(positions, np.full(positions.shape, bool(flipped)), np.ones((*positions.shape, 4)))
-                feed = self.feed(chunk, [view], positions >= 0, unlabelled)
-                yield flipped, feed, over_clients(work, self._devices, self.frozen, tables, shared, (own, feed))
+            for positions, view_id in product(pages, range(self.execution.views)):
+                feed = self.feed(chunk, [Schedule.plain(positions, view_id)], positions >= 0, unlabelled)
+                yield view_id, feed, over_clients(work, self._devices, self.frozen, tables, shared, (own, feed))
 
-    def _record(self, tables: Tables, results: Tables, feed: Feed, flipped: int) -> None:
+    def _record(self, tables: Tables, results: Tables, feed: Feed, view_id: int) -> None:
         for name, values in results.items():
             if name not in tables:
                 tables[name] = self._blank((self.execution.views, *values.shape[3:]), values.dtype)
-            tables[name] = jax.block_until_ready(_write(tables[name], feed.rows, feed.mask, values, flipped))
+            tables[name] = jax.block_until_ready(_write(tables[name], feed.rows, feed.mask, values, view_id))
 
     def _look_up(self, chunk: np.ndarray, positions: np.ndarray, column: str) -> np.ndarray:
         """A column of each client's `ClientImages` at its positions, with -1 for a position of -1."""
@@ -210,7 +230,10 @@ class DeviceCache:
 
     def _load(self, rows: np.ndarray, sharding: jax.sharding.NamedSharding) -> Array:
         store, _, form, shape = self._images
-        return self._devices.load(rows, (*shape, 3), partial(store.load, form=form, shape=shape), sharding)
+        stored = stored_image_shape(shape)
+        return self._devices.load(
+            rows, stored, lambda rows: store.load(rows, form, shape).reshape(*rows.shape, *stored), sharding
+        )
 
     def _blank(self, shape: tuple[int, ...], dtype: PyTree) -> Array:
         return _zeros((*self._free.shape, *shape), np.dtype(dtype), self._devices.chunk_sharding())
@@ -229,9 +252,9 @@ def _zeros(shape: tuple[int, ...], dtype: np.dtype, sharding: jax.sharding.Named
 
 
 @partial(jax.jit, donate_argnums=0)
-def _write(table: Array, places: Array, mask: Array, values: Array, flipped: int | None) -> Array:
+def _write(table: Array, places: Array, mask: Array, values: Array, view_id: int | None) -> Array:
     def write_row(table: Array, places: Array, mask: Array, values: Array) -> Array:
         places = jnp.where(mask, places, len(table))
-        return table.at[places if flipped is None else (places, flipped)].set(values, mode="drop")
+        return table.at[places if view_id is None else (places, view_id)].set(values, mode="drop")
 
     return jax.vmap(write_row)(table, places, mask, values)

@@ -31,10 +31,10 @@ class Evaluator:
         """Unless it `tests`, no test or held-out image is classified, and the test scores are None."""
         self._frozen, self._execution, self._data, self._tests = frozen, execution, data, tests
         self._features = features
-        self._queries: dict[bytes, np.ndarray] = {}
+        self._queries: dict[tuple[bytes, int], np.ndarray] = {}
         self._hidden: dict[bytes, Array] = {}
         shape = frozen.backbone.architecture
-        query_bytes = sum(len(rows) + execution.test_batch for rows in data.plan.tested) * shape.width * 4
+        query_bytes = sum(len(rows) + execution.query_test_batch for rows in data.plan.tested) * shape.width * 4
         self._keeps_queries = query_bytes <= execution.test_bytes
         self._hidden_bytes = execution.test_bytes - query_bytes if frozen.first_block else 0
 
@@ -77,13 +77,14 @@ class Evaluator:
         """The real class that each image is given, by each model when it is told that task."""
         timeline, guesses = self._data.timeline, [list[np.ndarray]() for _ in questions]
         read: Callable[[np.ndarray], Array | None] = self._encode
+        size = self._execution.test_batch
         if isinstance(questions[0][0].predictor, PixelPredictor):
             read = self._pixels
         elif not any(
             tracing.predictor_reads_pixels(self._frozen.backbone, model.predictor, task) for model, task in questions
         ):
-            read = _nothing
-        for batch, query in self._batches(rows):
+            read, size = _nothing, self._execution.query_test_batch
+        for batch, query in self._batches(rows, size):
             inputs, count = read(batch), int((batch >= 0).sum())
             for (model, task), so_far in zip(questions, guesses, strict=True):
                 logits = self._execution.devices.fetch(model.logits(self._frozen, inputs, query, task))[:count]
@@ -122,14 +123,14 @@ class Evaluator:
     def _placed(self, model: TrainedModel) -> TrainedModel:
         return model._replace(predictor=self._execution.devices.put(model.predictor))
 
-    def _batches(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Array]]:
+    def _batches(self, rows: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, Array]]:
         """Each batch's rows, padded with -1, and its queries."""
-        size, devices = self._execution.test_batch, self._execution.devices
+        devices = self._execution.devices
         batches = np.pad(rows, (0, -len(rows) % size), constant_values=-1).reshape(-1, size)
-        if (queries := self._queries.get(rows.tobytes())) is None:
+        if (queries := self._queries.get(key := (rows.tobytes(), size))) is None:
             queries = self._features.get(held_here(batches, devices.sharding(None, ("clients", "batch"))))[:, :, 0]
             if self._keeps_queries:
-                self._queries[rows.tobytes()] = queries
+                self._queries[key] = queries
         for batch, query in zip(batches, queries, strict=True):
             yield batch, devices.put(query, devices.batch_sharding())
 

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from c2prompt_jax.backbone.architecture import Architecture
 from c2prompt_jax.base.arrays import Array, PyTree
 from c2prompt_jax.data.views import view
 from c2prompt_jax.inference.forward import Frozen
 from c2prompt_jax.methods.objective import Batch
 from c2prompt_jax.methods.requests import InputVariant
 
-Tables = dict[str, Array]  # "images" [row, ...], and any kept result [row, flipped, ...]
+Tables = dict[str, Array]  # "images" [row, ...], and any kept result [row, view, ...]
 VARIANT_HIDDEN = "hidden of the variant"
 
 
@@ -27,6 +28,7 @@ class Feed(NamedTuple):
     boxes: Array | None
     images: Array | None  # Only if they are needed, and not in the tables.
     views: tuple[tuple[Array | None, Array | None], ...] = ()  # The boxes and flips of each further view.
+    view_ids: Array | None = None  # Which of its image's kept views each example is, if there are several.
 
 
 class Client(NamedTuple):
@@ -53,6 +55,11 @@ class Segment(NamedTuple):
     on_variant: Array  # [step]
 
 
+def stored_image_shape(shape: tuple[int, int]) -> tuple[int, int]:
+    """On the devices an image is [H, W * 3], since a TPU would pad a last axis of 3 to 128."""
+    return shape[0], shape[1] * 3
+
+
 def table_name(name: str, variant: InputVariant | None) -> str:
     return name if variant is None else f"{name} of the variant"
 
@@ -69,11 +76,11 @@ def observe(
     backbone, block, size = frozen.backbone, frozen.first_block, frozen.backbone.architecture.image_size
     images, labels = _images(tables, feed, size), feed.labels.clip(0)
     pixels = view(images, feed.boxes, feed.flips, size)
-    hidden = kept(tables, "hidden", feed, lambda: backbone.encode(pixels, block))
+    hidden = kept(tables, "hidden", feed, lambda: backbone.encode(pixels, block)).astype(jnp.float32)
     query = kept(tables, "query", feed, lambda: backbone.finish(hidden, block))
     if variant is not None:
         arguments = backbone, pixels, labels, client.variant_values, block
-        hidden = kept(tables, VARIANT_HIDDEN, feed, lambda: variant.encode(*arguments))
+        hidden = kept(tables, VARIANT_HIDDEN, feed, lambda: variant.encode(*arguments)).astype(jnp.float32)
     key, for_images = jax.random.split(
         jax.random.fold_in(jax.random.wrap_key_data(client.key_data, impl="threefry2x32"), step)
     )
@@ -96,11 +103,25 @@ def observe(
 def kept(tables: Tables, name: str, feed: Feed, compute: Callable[[], PyTree]) -> PyTree:
     if name not in tables:
         return compute()
-    return tables[name][feed.rows, 0 if feed.flips is None else feed.flips.astype(int)]
+    return tables[name][feed.rows, feed.view_ids if tables[name].shape[1] > 1 else 0]
+
+
+def drop_patches(batch: Batch, shape: Architecture, share: float) -> Batch:
+    """Takes a random share of each image's patches out of `batch.hidden`. Its other tokens stay."""
+    patches = shape.tokens - shape.leading_tokens
+    remaining = max(1, round((1 - share) * patches))
+
+    def of_image(key: Array, tokens: Array) -> Array:
+        # Not the image's own key, which the method may use for something else.
+        chosen = jax.random.permutation(jax.random.fold_in(key, 0xD0), patches)[:remaining]
+        leading, own, added = jnp.split(tokens, [shape.leading_tokens, shape.tokens])
+        return jnp.concatenate([leading, own[chosen], added])
+
+    return batch._replace(hidden=jax.vmap(of_image)(batch.keys, batch.hidden))
 
 
 def _images(tables: Tables, feed: Feed, size: int) -> Array:
-    if "images" in tables:
-        return tables["images"][feed.rows]
-    # Work that `tracing` has found to read only queries is given none, and the compiler drops this stand-in.
-    return jnp.zeros((len(feed.rows), size, size, 3), jnp.uint8) if feed.images is None else feed.images
+    images = tables["images"][feed.rows] if "images" in tables else feed.images
+    if images is None:  # Work that `tracing` has found to read only queries. The compiler drops this stand-in.
+        return jnp.zeros((len(feed.rows), size, size, 3), jnp.uint8)
+    return images.reshape(*images.shape[:2], -1, 3)

@@ -49,7 +49,7 @@ class Job:
         self.schedules = {client: drawn for client in present if (drawn := self._draw(client))}
         self.clients = self._client_values()
         variant = training.variant if training else None
-        if self.reads_pixels:
+        if self.reads_pixels or not cache.train.cached_queries:
             cache.load_pixels(present, self.clients, variant, request.unlabelled)
         self.tables = cache.tables_for(variant, self.reads_pixels)
 

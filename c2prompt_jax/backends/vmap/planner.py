@@ -7,11 +7,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct as Shape
 
 from c2prompt_jax.backbone.attention import PLAIN, Kernel
-from c2prompt_jax.backbone.vit import Architecture
-from c2prompt_jax.backends.vmap.inputs import VARIANT_HIDDEN
+from c2prompt_jax.backbone.vit import Architecture, Backbone
+from c2prompt_jax.backends.vmap.inputs import VARIANT_HIDDEN, stored_image_shape
 from c2prompt_jax.backends.vmap.mesh import Devices, chunks_of
+from c2prompt_jax.base.arrays import size_in_bytes
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.machine import device_memory
 from c2prompt_jax.base.settings import RuntimeSettings, TrainSettings
@@ -26,7 +29,6 @@ _CPU_SEGMENT_FLOPS, _SEGMENT_BYTES = 5e11, 2**28  # Per call, so that progress s
 _QUERY_BATCH, _QUERY_STEPS = 256, 32  # For work on kept queries alone, which is bound by the calls and not by memory.
 # NVIDIA's from 8.0 (Ampere) on, and AMD's CDNA and, from gfx1100 on, RDNA.
 _BFLOAT16_GPUS = re.compile(r"([89]|\d\d+)\.|gfx(908|90a|9[4-9]\w|1[1-9]\w\w)")
-_VIEWS = {"none": 1, "flip": 2, "crop": 0}
 _UNROLL_FLOPS = {"cpu": 4e13}  # From where faster steps repay slower compilation.
 
 
@@ -55,11 +57,16 @@ class Execution:
     query_batch: int  # The most images of a client in one pass over kept queries.
     capacity: int  # Training images that a row holds at once.
     views: int  # How many ways a training image can look, or 0 if there is no end to them.
-    kept: dict[str, tuple[int, ...]]  # The tables that stay on the devices, and the shape of an image's entry in each.
+    kept: dict[str, Shape]  # The tables that stay on the devices, and an image's entry in each.
     feature_batch: int  # Images that one device takes through the backbone without gradients.
     test_batch: int
+    query_test_batch: int  # For a model that reads only queries.
     test_bytes: float  # Left for kept results of test images, over all devices.
     attention: Kernel = PLAIN
+    cpu_products: bool = False
+
+    def prepare(self, backbone: Backbone) -> Backbone:
+        return backbone.prepared(self.precision, self.unroll, self.remat, self.attention, self.cpu_products)
 
     @property
     def micro_batches(self) -> int:
@@ -67,7 +74,7 @@ class Execution:
 
     @property
     def kept_bytes(self) -> int:
-        return self.capacity * sum(_entry_bytes(name, shape) for name, shape in self.kept.items())
+        return self.capacity * size_in_bytes(self.kept)
 
     def on_queries(self, batch_size: int | None = None) -> "Execution":
         """For work that never runs the backbone. A sum over images, which has no `batch_size`, takes large ones."""
@@ -77,7 +84,7 @@ class Execution:
 
     def keeps_targets(self, epochs: int, with_variant: bool) -> bool:
         """Whether asking the teacher once about every view is cheaper than asking at every step."""
-        return "query" in self.kept and epochs > self.views * (2 if with_variant else 1)
+        return "query" in self.kept and self.views > 0 and epochs > self.views * (2 if with_variant else 1)
 
 
 def choose_precision(runtime: RuntimeSettings, device: jax.Device) -> str:
@@ -126,7 +133,7 @@ def choose_execution(work: Workload, runtime: RuntimeSettings, platform: str | N
 
     capacity = max(_row_load(plan, phase, devices.rows) for phase in range(plan.phases))
     budget = _KEPT_SHARE * free if runtime.keep_gb is None else runtime.keep_gb * 1e9
-    kept, budget = _choose_kept(work, capacity, budget)
+    kept, budget = _choose_kept(work, precision, capacity, budget)
     feature_batch = _choose_feature_batch(images, platform, precision)
     return Execution(
         devices=devices,
@@ -139,10 +146,11 @@ def choose_execution(work: Workload, runtime: RuntimeSettings, platform: str | N
         segment_steps=max(2, int(steps)),
         query_batch=min(runtime.micro_batch or _QUERY_BATCH, largest_holding),
         capacity=capacity,
-        views=_VIEWS[work.train.augment],
+        views=work.train.view_count,
         kept=kept,
         feature_batch=feature_batch,
         test_batch=_round_up(_even_part(work.largest_test, feature_batch * devices.mesh.size), devices.mesh.size),
+        query_test_batch=_round_up(_even_part(work.largest_test, _QUERY_BATCH * devices.mesh.size), devices.mesh.size),
         test_bytes=budget * devices.mesh.size,
     )
 
@@ -214,24 +222,24 @@ def _choose_devices(work: Workload, runtime: RuntimeSettings) -> Devices:
     return Devices.of(by_process, runtime.client_shards or max(options, key=busy_share))
 
 
-def _choose_kept(work: Workload, capacity: int, budget: float) -> tuple[dict[str, tuple[int, ...]], float]:
+def _choose_kept(work: Workload, precision: str, capacity: int, budget: float) -> tuple[dict[str, Shape], float]:
     """The tables that fit the budget, the most valuable for their size first, and what is left of it."""
-    shape, views = work.architecture, _VIEWS[work.train.augment]
-    candidates: dict[str, tuple[int, ...]] = {"query": (views, shape.width), "images": (*work.image_shape, 3)}
+    shape, views, has_test_queries = work.architecture, work.train.view_count, work.train.query_view == "test"
+    candidates = {
+        "query": Shape((1 if has_test_queries else views, shape.width), jnp.float32),
+        "images": Shape(stored_image_shape(work.image_shape), jnp.uint8),
+    }
     if work.first_block:
-        candidates["hidden"] = views, shape.tokens, shape.width
+        candidates["hidden"] = Shape((views, shape.tokens, shape.width), precision)
     if work.first_block and work.variant_tokens:
-        candidates[VARIANT_HIDDEN] = views, shape.tokens + work.variant_tokens, shape.width
+        candidates[VARIANT_HIDDEN] = Shape((views, shape.tokens + work.variant_tokens, shape.width), precision)
     kept = {}
     for name, entry in candidates.items():
-        if 0 < (size := capacity * _entry_bytes(name, entry)) <= budget:
+        is_required = name == "query" and has_test_queries  # A step is not given the test view to compute it from.
+        if 0 < (size := capacity * size_in_bytes(entry)) <= budget or is_required:
             kept[name] = entry
-            budget -= size
+            budget = max(0.0, budget - size)
     return kept, budget
-
-
-def _entry_bytes(table: str, shape: tuple[int, ...]) -> int:
-    return math.prod(shape) * (1 if table == "images" else 4)
 
 
 def _row_load(plan: Plan, phase: int, rows: int) -> int:

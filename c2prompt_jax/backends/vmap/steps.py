@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from c2prompt_jax.backends.vmap.inputs import Client, Feed, Segment, Tables, kept, observe, table_name
+from c2prompt_jax.backends.vmap.inputs import Client, Feed, Segment, Tables, drop_patches, kept, observe, table_name
 from c2prompt_jax.base.arrays import STATIC, Array, PyTree, pytree, take, where_rows
+from c2prompt_jax.base.settings import TrainSettings
 from c2prompt_jax.inference.forward import Frozen
 from c2prompt_jax.methods.objective import Objective, mean_weights
 from c2prompt_jax.methods.recipe import Optimizer
-from c2prompt_jax.methods.requests import InputVariant, Minimise
+from c2prompt_jax.methods.requests import InputVariant, Minimise, is_training
 
 
 @pytree
@@ -28,11 +29,19 @@ class Descent:
     variant: InputVariant | None
     optimizer: Optimizer = field(metadata=STATIC)
     unmasked_tally: tuple[bool, ...] = field(default=(), metadata=STATIC)  # Its leaves that would count padding.
+    patch_dropout: float = field(default=0.0, metadata=STATIC)
 
     @classmethod
-    def of(cls, request: Minimise) -> "Descent":
+    def of(cls, request: Minimise, train: TrainSettings) -> "Descent":
         recipe = request.recipe
-        return cls(request.objective, recipe.learning_rate, request.phase_span, request.variant, recipe.optimizer)
+        return cls(
+            request.objective,
+            recipe.learning_rate,
+            request.phase_span,
+            request.variant,
+            recipe.optimizer,
+            patch_dropout=train.patch_dropout if is_training(request) else 0.0,
+        )
 
     def transformation(self, client: Client) -> optax.GradientTransformationExtraArgs:
         start, end = self.phase_span
@@ -76,6 +85,8 @@ def gradient(
     batch = observe(frozen, tables, client, feed, variant, step)
     teach = partial(objective.teach, frozen.backbone, client.start, client.own, batch)
     batch = batch._replace(targets=kept(tables, table_name("targets", variant), feed, teach))
+    if descent.patch_dropout:
+        batch = drop_patches(batch, frozen.backbone.architecture, descent.patch_dropout)
 
     def loss(params: PyTree) -> tuple[Array, tuple[dict[str, Array], PyTree]]:
         terms, tally = objective.terms(frozen.backbone, params, client.own, batch)
@@ -183,7 +194,12 @@ def mapped(frozen: Frozen, tables: Tables, shared: tuple[Fold, Segment], own: tu
 
 
 def hidden_views(frozen: Frozen, tables: Tables, variant: InputVariant | None, own: tuple[Client, Feed]) -> Tables:
-    return {table_name("hidden", variant): observe(frozen, tables, *own, variant).hidden}
+    return {table_name("hidden", variant): observe(frozen, tables, *own, variant).hidden.astype(frozen.backbone.dtype)}
+
+
+def views_and_queries(frozen: Frozen, tables: Tables, shared: None, own: tuple[Client, Feed]) -> Tables:
+    batch = observe(frozen, tables, *own)
+    return {"hidden": batch.hidden.astype(frozen.backbone.dtype), "query": batch.query}
 
 
 def targets(frozen: Frozen, tables: Tables, descent: Descent, own: tuple[Client, Feed]) -> Tables:

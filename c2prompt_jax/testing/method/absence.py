@@ -12,7 +12,7 @@ from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.federation.server import Outcome, Server
 from c2prompt_jax.federation.state import RunState
 from c2prompt_jax.methods import Round
-from c2prompt_jax.methods.requests import Backend, Map, Minimise, Reply, Request, Sum
+from c2prompt_jax.methods.requests import Backend, Map, Minimise, Reply, Request, Sum, is_averaged
 from c2prompt_jax.scenarios.plan import Plan
 from c2prompt_jax.testing.method.findings import advising, first_difference, first_inequality, located
 from c2prompt_jax.testing.method.predictions import outputs
@@ -114,7 +114,7 @@ class _GarblingLostAnswers(WatchedMethod):
                 rows[lost] = 2 * rows[lost] + 1
             return rows
 
-        if isinstance(request, Minimise) and request.update_weights is not None:  # Its params are already one sum.
+        if is_averaged(request):  # Its params are already one sum.
             garbled = jax.tree.map(garble, reply.values._replace(params=None))
             return reply._replace(values=garbled._replace(params=reply.values.params))
         return (

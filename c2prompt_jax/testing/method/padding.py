@@ -119,7 +119,7 @@ class _RepaddedCache(DeviceCache):
 
 def _repadded(engine: Engine) -> Backend:
     experiment = engine.experiment
-    held = experiment.trained_plan, experiment.data.training_images, experiment.settings.train
+    held = experiment.trained_plan, experiment.data.training_images, experiment.settings
     return replace(
         engine.backend(Journal()), cache=_RepaddedCache(engine.frozen, engine.execution, *held, engine.features)
     )
