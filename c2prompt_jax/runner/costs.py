@@ -24,6 +24,7 @@ from c2prompt_jax.inference.forward import Frozen
 from c2prompt_jax.methods.requests import Minimise, OverImages, Reply, Request
 from c2prompt_jax.runner.engine import Engine
 from c2prompt_jax.runner.experiment import Experiment
+from c2prompt_jax.scenarios.plan import Plan, join
 
 
 @dataclass
@@ -58,7 +59,17 @@ def estimate_costs(engine: Engine, execution: Execution | None = None) -> Costs:
         costs.flops["testing"] += images * (
             encoding + (timeline.phases - max(start, first_phase)) * passes * prediction
         )
+    if timeline.task_known and experiment.settings.evaluation.task_free and len(models) == 1:
+        repeats = sum(_repeats(experiment.data.plan, phase, tests) for phase in range(first_phase, timeline.phases))
+        costs.flops["testing"] -= repeats * prediction
     return costs
+
+
+def _repeats(plan: Plan, phase: int, tests: bool) -> int:
+    """How often a scored image comes again in another task, where it need not be classified without the task."""
+    started = [task for task in plan.tasks if task.first_phase <= phase]
+    rows = join([task.validation for task in started] + [task.test for task in started if tests])
+    return len(rows) - len(np.unique(rows))
 
 
 class Tracer:

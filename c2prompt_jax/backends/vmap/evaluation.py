@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -20,6 +19,8 @@ from c2prompt_jax.inference.trained import TrainedModel
 from c2prompt_jax.methods.predictor import PixelPredictor
 from c2prompt_jax.methods.requests import Evaluate
 from c2prompt_jax.scenarios.plan import join, no_rows
+
+TaskFreeAnswers = dict[int | None, dict[int, int]]  # The class given to each image's row, by the model's client.
 
 
 class Evaluator:
@@ -52,12 +53,15 @@ class Evaluator:
         scores: dict[str, Score] = {}
         everything: list[Predictions] = []
         for position, split in enumerate(splits):
-            guesses = []
+            guesses, answered = [], TaskFreeAnswers()
             for task in started:
                 report((position + task / len(started)) / len(splits))
                 # Of clients that are alone, each answers for its own tasks, or for all where the task is not given.
                 asked = [model for model in models if model.own_tasks[task] >= 0 or not plan.task_known]
-                guesses += self._guess_task(asked, split, task, request.task_free)
+                if request.task_free and plan.task_known:
+                    guesses += self._guess_with_and_without_task(asked, split, task, answered)
+                else:
+                    guesses += self._guess_task(asked, split, task)
             personal = list(self._personal_guesses(request, split))
             scores |= split_scores(guesses, personal, plan, labels, phase)
             everything += guesses + personal
@@ -73,8 +77,13 @@ class Evaluator:
             ]
         return Evaluation(scores, everything)
 
-    def guess(self, questions: list[tuple[TrainedModel, int | None]], rows: np.ndarray) -> list[np.ndarray]:
-        """The real class that each image is given, by each model when it is told that task."""
+    def guess(
+        self, questions: list[tuple[TrainedModel, int | None]], rows: np.ndarray, without_task: int | None = None
+    ) -> list[np.ndarray]:
+        """The real class that each image is given, by each model when it is told that task.
+
+        With `without_task`, a model that is told no task stops after the batch that holds so many images.
+        """
         timeline, guesses = self._data.timeline, [list[np.ndarray]() for _ in questions]
         read: Callable[[np.ndarray], Array | None] = self._encode
         size = self._execution.test_batch
@@ -84,9 +93,11 @@ class Evaluator:
             tracing.predictor_reads_pixels(self._frozen.backbone, model.predictor, task) for model, task in questions
         ):
             read, size = _nothing, self._execution.query_test_batch
-        for batch, query in self._batches(rows, size):
+        for index, (batch, query) in enumerate(self._batches(rows, size)):
             inputs, count = read(batch), int((batch >= 0).sum())
             for (model, task), so_far in zip(questions, guesses, strict=True):
+                if task is None and without_task is not None and index * size >= without_task:
+                    continue
                 logits = self._execution.devices.fetch(model.logits(self._frozen, inputs, query, task))[:count]
                 if not np.isfinite(logits).all():
                     told = "without a task" if task is None else f"of task {task}"
@@ -102,23 +113,38 @@ class Evaluator:
     def accuracy(self, rows: np.ndarray, guesses: np.ndarray) -> float | None:
         return percent(guesses == self._data.catalogue.labels[rows])
 
-    def _guess_task(self, models: list[TrainedModel], split: str, task: int, task_free: bool) -> list[Predictions]:
-        plan = self._data.plan
-        rows = getattr(plan.tasks[task], split) if self._tests or split != "test" else no_rows()
-        told = [task, None][: 1 + task_free] if plan.task_known else [None]
-        given = self.guess([(model, each) for each in told for model in models], rows)
-        without: list[Any] = [*given[len(models) :], *[None] * len(models)]
+    def _rows(self, split: str, task: int) -> np.ndarray:
+        return getattr(self._data.plan.tasks[task], split) if self._tests or split != "test" else no_rows()
+
+    def _guess_task(self, models: list[TrainedModel], split: str, task: int) -> list[Predictions]:
+        rows, told = self._rows(split, task), task if self._data.plan.task_known else None
+        given = self.guess([(model, told) for model in models], rows)
         return [
-            Predictions(split, task, model.client, rows, *both)
-            for model, *both in zip(models, given, without, strict=False)
+            Predictions(split, task, model.client, rows, each, None) for model, each in zip(models, given, strict=True)
         ]
+
+    def _guess_with_and_without_task(
+        self, models: list[TrainedModel], split: str, task: int, answered: TaskFreeAnswers
+    ) -> list[Predictions]:
+        """Tasks that share a class share its images. Without the task, those that were `answered` are not run again."""
+        rows, earlier = self._rows(split, task), [answered.setdefault(model.client, {}) for model in models]
+        is_new = np.array([any(row not in answers for answers in earlier) for row in rows.tolist()], bool)
+        new_first = np.argsort(~is_new, kind="stable")
+        questions = [(model, told) for told in (task, None) for model in models]
+        given = self.guess(questions, rows[new_first], without_task=int(is_new.sum()))
+        predictions = []
+        for model, answers, told, untold in zip(models, earlier, given, given[len(models) :], strict=False):
+            answers.update(zip(rows[is_new].tolist(), untold.tolist(), strict=False))
+            task_free = np.array([answers[row] for row in rows.tolist()], told.dtype)
+            predictions.append(Predictions(split, task, model.client, rows, told[np.argsort(new_first)], task_free))
+        return predictions
 
     def _personal_guesses(self, request: Evaluate, split: str) -> Iterator[Predictions]:
         """Each client's own model, on the tasks that it has trained."""
         for task, client, _, first_phase, _ in self._data.plan.holdings if request.personal else ():
             if first_phase <= request.now.phase:
                 model = request.models[0]._replace(predictor=request.personal[client], client=client)
-                yield from self._guess_task([self._placed(model)], split, task, task_free=False)
+                yield from self._guess_task([self._placed(model)], split, task)
 
     def _placed(self, model: TrainedModel) -> TrainedModel:
         return model._replace(predictor=self._execution.devices.put(model.predictor))
