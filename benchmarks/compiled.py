@@ -57,7 +57,8 @@ def measure(case: str, fields: dict[str, str], hlo: Path | None) -> dict[str, ob
     experiment.data.__dict__["training_images"] = experiment.data.training_images._replace(shape=(side, side))
     execution = choose_execution(experiment.workload(experiment.data.plan), experiment.settings.runtime, platform="gpu")
     is_fused = gpu.capability >= (8, 0) and experiment.settings.runtime.attention != "plain"
-    execution = replace(execution, devices=Devices.of([gpu.device()]), attention=Kernel("gpu" if is_fused else None))
+    kernel = Kernel("gpu" if is_fused else None)
+    execution = replace(execution, devices=Devices.of([gpu.device()]), attention=kernel, pads_to_variant=True)
     program = estimate_costs(Engine(experiment), execution).programs[purpose]
 
     started = time.process_time()

@@ -44,6 +44,7 @@ class Block(nn.Module):
     """A pre-norm block over tokens [B, S, D]. With `class_token_only` it computes just that row, [B, 1, D].
 
     The first half of a `prefix` [B, L, D] goes before the projected keys, and its second half before the values.
+    `visible` [n] says which of the first n tokens may be attended to.
     """
 
     heads: int
@@ -56,17 +57,29 @@ class Block(nn.Module):
     cpu_products: bool = False
 
     @nn.compact
-    def __call__(self, tokens: Array, prefix: Array | None = None, additions: Additions = NO_ADDITIONS) -> Array:
-        batch, _, width = tokens.shape
+    def __call__(
+        self,
+        tokens: Array,
+        prefix: Array | None = None,
+        additions: Additions = NO_ADDITIONS,
+        visible: Array | None = None,
+    ) -> Array:
+        batch, count, width = tokens.shape
+        if visible is not None:
+            before = 0 if prefix is None else prefix.shape[1] // 2
+            visible = jnp.pad(visible, (before, count - len(visible)), constant_values=True)
         tokens = self.attention.arranged(tokens)
-        attended = self._attended(LayerNorm(self.epsilon, name="attention_norm")(tokens), batch, prefix, additions)
+        normed = LayerNorm(self.epsilon, name="attention_norm")(tokens)
+        attended = self._attended(normed, batch, prefix, additions, visible)
         if self.class_token_only:
             tokens = tokens.reshape(batch, -1, width)[:, :1]
         tokens = tokens + _project(self, additions, "output", width, attended.reshape(tokens.shape))
         return additions.add_adapters(tokens, _with_mlp(tokens, self, additions), self.dtype).reshape(batch, -1, width)
 
     @nn.nowrap
-    def _attended(self, normed: Array, batch: int, prefix: Array | None, additions: Additions) -> Array:
+    def _attended(
+        self, normed: Array, batch: int, prefix: Array | None, additions: Additions, visible: Array | None
+    ) -> Array:
         width, names = normed.shape[-1], ("query", "key", "value")
         is_plain = prefix is None and not (
             self.class_token_only or additions.lora or self.is_mutable_collection("inputs")
@@ -77,7 +90,8 @@ class Block(nn.Module):
                 lambda *parts: jnp.concatenate(parts, -1), *(self.get_variable("params", name) for name in names)
             )
             projected = Dense(3 * width, dtype=self.dtype, parent=None).apply({"params": joined}, normed)
-            return attend_joined(jnp.asarray(projected).reshape(batch, -1, 3 * width), self.heads, self.attention)
+            by_image = jnp.asarray(projected).reshape(batch, -1, 3 * width)
+            return attend_joined(by_image, self.heads, self.attention, visible)
         asking = normed.reshape(batch, -1, width)[:, :1] if self.class_token_only else normed
         queries, keys, values = (
             _project(self, additions, name, width, inputs).reshape(batch, -1, width)
@@ -86,7 +100,7 @@ class Block(nn.Module):
         if prefix is not None:
             key_prefix, value_prefix = jnp.split(prefix.astype(keys.dtype), 2, axis=1)
             keys, values = jnp.concatenate([key_prefix, keys], axis=1), jnp.concatenate([value_prefix, values], axis=1)
-        return attend(queries, keys, values, self.heads, self.attention)
+        return attend(queries, keys, values, self.heads, self.attention, visible)
 
 
 class AttentionPooling(nn.Module):

@@ -50,6 +50,7 @@ class Backbone:
     additions: Mapping[int, Additions] = struct.field(default_factory=dict)
     attention: Kernel = struct.field(pytree_node=False, default=PLAIN)
     cpu_products: bool = struct.field(pytree_node=False, default=False)  # Whether blocks use `products.cpu_product`.
+    visible: Array | None = None  # [n] which of a sequence's first n tokens may be attended to, if some are padding.
 
     def embed(self, pixels: Array) -> Array:
         """Pixels [B, H, W, 3] in [0, 1] to the first block's input [B, S, D]."""
@@ -124,7 +125,8 @@ class Backbone:
                 )
             hidden, start = self.advance(hidden, start, block), block + 1
             record = jax.checkpoint(_record, static_argnums=0) if self.remat else _record
-            hidden, read = record(self._layer(), self.block(block), hidden, self.additions.get(block, NO_ADDITIONS))
+            additions = self.additions.get(block, NO_ADDITIONS)
+            hidden, read = record(self._layer(), self.block(block), hidden, additions, self.visible)
             inputs[block] = {name: read[name].astype(jnp.float32).reshape(*hidden.shape[:2], -1) for name in names}
         return inputs
 
@@ -215,7 +217,7 @@ class Backbone:
     ) -> Array:
         """Runs a block that has the weights `params` over tokens [B, S, D]."""
         apply = jax.checkpoint(_apply, static_argnums=0) if self.remat else _apply
-        return apply(self._layer(class_token_only), params, tokens, prefix, additions)
+        return apply(self._layer(class_token_only), params, tokens, prefix, additions, self.visible)
 
     def _layer(self, class_token_only: bool = False) -> Block:
         shape = self.architecture
@@ -255,10 +257,12 @@ def _apply(layer: Block | Embedding | AttentionPooling, params: PyTree, *inputs:
 
 
 @partial(jax.jit, static_argnums=0)
-def _record(block: Block, params: PyTree, tokens: Array, additions: Additions) -> tuple[Array, dict[str, Array]]:
+def _record(
+    block: Block, params: PyTree, tokens: Array, additions: Additions, visible: Array | None
+) -> tuple[Array, dict[str, Array]]:
     """The block's output, and the input of each of its projections."""
     with _precision(block.dtype):
-        output, recorded = block.apply({"params": params}, tokens, None, additions, mutable="inputs")
+        output, recorded = block.apply({"params": params}, tokens, None, additions, visible, mutable="inputs")
     return output, {name: layer["read"] for name, layer in recorded["inputs"].items()}
 
 

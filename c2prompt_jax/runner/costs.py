@@ -188,7 +188,7 @@ class _CountingBackend:
 
     def _count_training(self, request: Minimise, images: np.ndarray) -> None:
         tracer, run, costs, purpose = self.tracer, self.tracer.execution, self.costs, request.purpose
-        descent = Descent.of(request, tracer.federation.train)
+        descent = Descent.of(request, tracer.federation.train, run.pads_to_variant)
         recipe, has_variant = request.recipe, request.variant is not None
         client = tracer.client(request.own, request.params, request.variant_values)
         own, tables = (client, tracer.feed(1, views=request.views)), tracer.tables(1, with_variant=has_variant)

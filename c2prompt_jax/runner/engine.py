@@ -82,7 +82,9 @@ class Engine:
         )
         # Users' code may take a forward-mode derivative, which the CPU's own products lack.
         cpu_products = run.precision == "bfloat16" and jax.default_backend() == "cpu" and not has_users_code
-        self.execution = replace(run, attention=kernel, cpu_products=cpu_products)
+        # Users' code might read the padding, too. On a CPU, the padding would cost more than the compiling saved.
+        pads_to_variant = jax.default_backend() != "cpu" and not has_users_code
+        self.execution = replace(run, attention=kernel, cpu_products=cpu_products, pads_to_variant=pads_to_variant)
 
     @classmethod
     def of(

@@ -1,5 +1,6 @@
 """The fused kernels, interpreted on the CPU, against NumPy in float64."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -47,6 +48,23 @@ def test_a_kernel_and_its_gradients(platform, query_count, key_count, dtype, spr
     assert_agree(fused(), by_hand(*inputs, cotangent), 1e-4 if dtype == "float32" else 2e-2)
 
 
+@pytest.mark.parametrize("platform", [None, "gpu", "tpu"])
+def test_keys_that_are_not_visible_might_as_well_be_absent(platform):
+    queries, keys, values, cotangent = np.random.default_rng(0).normal(size=(4, 2, 133, 16 * HEADS)).astype("f")
+    visible = ~np.isin(np.arange(133), [3, *range(62, 130)])  # All of one tile, and parts of its neighbours.
+
+    @jax.jit
+    def masked(visible):
+        attention = partial(attend, heads=HEADS, kernel=Kernel(platform, interpret=True), visible=visible)
+        result, pull_back = jax.vjp(attention, queries, keys, values)
+        return [result, *pull_back(cotangent)]
+
+    *of_queries, of_keys, of_values = masked(visible)
+    expected = by_hand(queries, keys[:, visible], values[:, visible], cotangent)
+    assert_agree([*of_queries, of_keys[:, visible], of_values[:, visible]], expected)
+    assert not of_keys[:, ~visible].any() and not of_values[:, ~visible].any()
+
+
 def test_joined_projections_over_several_tiles():
     *inputs, cotangent = np.random.default_rng(0).normal(size=(4, 2, 133, 16 * HEADS)).astype("f")
     result, pull_back = jax.vjp(
@@ -75,9 +93,10 @@ def test_prompts_and_prefixes_under_the_client_axis(platform, remat):
 @pytest.mark.parametrize(
     ("platform", "lowered_for", "call"), [("gpu", "cuda", "triton"), ("tpu", "tpu", "tpu_custom_call")]
 )
-def test_the_kernels_lower_at_vit_b16s_size(platform, lowered_for, call):
+@pytest.mark.parametrize("visible", [None, np.arange(225) != 200], ids=["all keys", "some keys"])
+def test_the_kernels_lower_at_vit_b16s_size(platform, lowered_for, call, visible):
     def loss(*arrays):
-        return attend(*arrays, 12, Kernel(platform)).astype("float32").sum()
+        return attend(*arrays, 12, Kernel(platform), visible).astype("float32").sum()
 
     shapes = [jax.ShapeDtypeStruct((2, 8, count, 768), "bfloat16") for count in (221, 225, 225)]
     traced = jax.jit(jax.vmap(jax.grad(loss, (0, 1, 2)))).trace(*shapes)
@@ -125,8 +144,8 @@ def test_the_trial_passes_a_sound_kernel_and_finds_a_wrong_gradient(monkeypatch)
     trial = attention_choice.try_kernel.__wrapped__
     assert trial(INTERPRETED, TINY, "float32").difference < 1e-5
 
-    def wrong(projected, interpret, sound=gpu.attend):
-        return sound(jax.tree.map(lambda leaf: 0.9 * leaf + jax.lax.stop_gradient(0.1 * leaf), projected), interpret)
+    def wrong(projected, *others, sound=gpu.attend):
+        return sound(jax.tree.map(lambda leaf: 0.9 * leaf + jax.lax.stop_gradient(0.1 * leaf), projected), *others)
 
     monkeypatch.setattr(gpu, "attend", wrong)
     assert trial(INTERPRETED, random_architecture("random:tiny", 9), "float32").difference > 1e-2

@@ -29,29 +29,33 @@ class Kernel(NamedTuple):
 PLAIN = Kernel()
 
 
-def attend(queries: Array, keys: Array, values: Array, heads: int, kernel: Kernel = PLAIN) -> Array:
-    """Of queries [B, Q, D] over keys and values [B, S, D]."""
+def attend(
+    queries: Array, keys: Array, values: Array, heads: int, kernel: Kernel = PLAIN, visible: Array | None = None
+) -> Array:
+    """Of queries [B, Q, D] over keys and values [B, S, D], or over those that are `visible` [S], as the first is."""
     if kernel.platform is None or queries.shape[1] == 1:  # One query has few scores to write.
-        return _plain(queries, keys, values, heads)
+        return _plain(queries, keys, values, heads, visible)
     from c2prompt_jax.backbone.attention import gpu, tpu  # Pallas is slow to import.
 
     if kernel.platform == "tpu":
-        return tpu.attend(queries, keys, values, heads, kernel.interpret)
+        return tpu.attend(queries, keys, values, visible, heads, kernel.interpret)
     by_head = tuple(array.reshape(*array.shape[:2], heads, -1) for array in (queries, keys, values))
-    return gpu.attend(by_head, kernel.interpret).reshape(queries.shape)
+    return gpu.attend(by_head, visible, kernel.interpret).reshape(queries.shape)
 
 
-def attend_joined(projected: Array, heads: int, kernel: Kernel) -> Array:
+def attend_joined(projected: Array, heads: int, kernel: Kernel, visible: Array | None = None) -> Array:
     """The GPU's kernel, on queries, keys and values side by side: [B, S, 3 D] gives [B, S, D]."""
     from c2prompt_jax.backbone.attention import gpu
 
     images = projected.shape[:2]
-    return gpu.attend((projected.reshape(*images, 3, heads, -1),), kernel.interpret).reshape(*images, -1)
+    return gpu.attend((projected.reshape(*images, 3, heads, -1),), visible, kernel.interpret).reshape(*images, -1)
 
 
-def _plain(queries: Array, keys: Array, values: Array, heads: int) -> Array:
+def _plain(queries: Array, keys: Array, values: Array, heads: int, visible: Array | None) -> Array:
     q, k, v = (array.reshape(*array.shape[:2], heads, -1).swapaxes(1, 2) for array in (queries, keys, values))
     scores = jnp.einsum("bhqd,bhsd->bhqs", q * q.shape[-1] ** -0.5, k).astype(jnp.float32)
+    if visible is not None:
+        scores = jnp.where(visible, scores, -jnp.inf)
     # Dividing after the product touches far fewer numbers than a softmax before it.
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
     attended = jnp.einsum("bhqs,bhsd->bhqd", weights.astype(v.dtype), v) / weights.sum(-1, keepdims=True)

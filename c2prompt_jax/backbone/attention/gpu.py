@@ -20,24 +20,25 @@ _TILE = 64
 Projected = tuple[Array, ...]  # Queries [B, Q, H, d], keys and values [B, S, H, d]; or all in one, [B, S, 3, H, d].
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(1,))
-def attend(projected: Projected, interpret: bool) -> Array:
-    """[B, Q, H, d]. With `interpret`, it runs on any device, slowly."""
-    return _forward(projected, interpret)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def attend(projected: Projected, visible: Array | None, interpret: bool) -> Array:
+    """[B, Q, H, d], over all keys or those that are `visible` [S]. With `interpret`, it runs on any device, slowly."""
+    return _forward(projected, visible, interpret)[0]
 
 
-def _forward(projected: Projected, interpret: bool) -> tuple[Array, tuple[Any, ...]]:
+def _forward(projected: Projected, visible: Array | None, interpret: bool) -> tuple[Array, tuple[Any, ...]]:
     batch, count, *_, heads, width = projected[0].shape
     attended = jax.ShapeDtypeStruct((batch, count, heads, width), projected[0].dtype)
     log_totals = jax.ShapeDtypeStruct((batch, heads, count), jnp.float32)
-    results = _call(_attend_tile, count, projected, [], [attended, log_totals], interpret)
-    return results[0], (projected, *results)
+    masks = [] if visible is None else [jnp.broadcast_to(visible.astype(jnp.int32), (batch, heads, len(visible)))]
+    results = _call(_attend_tile, count, projected, masks, [attended, log_totals], interpret)
+    return results[0], (projected, masks, *results)
 
 
-def _backward(interpret: bool, saved: tuple[Any, ...], cotangent: Array) -> tuple[Projected]:
-    projected, *results = saved
+def _backward(interpret: bool, saved: tuple[Any, ...], cotangent: Array) -> tuple[Projected, None]:
+    projected, masks, *results = saved
     longest = max(array.shape[1] for array in projected)
-    return (tuple(_call(_gradient_tiles, longest, projected, [*results, cotangent], projected, interpret)),)
+    return tuple(_call(_gradient_tiles, longest, projected, [*results, cotangent, *masks], projected, interpret)), None
 
 
 attend.defvjp(_forward, _backward)
@@ -79,13 +80,13 @@ def _call(
     return list(call(*projected, *others))
 
 
-def _attend_tile(query_count: int, key_count: int, projected: Any, _: Any, results: Any) -> None:
+def _attend_tile(query_count: int, key_count: int, projected: Any, masks: Any, results: Any) -> None:
     (queries, keys, values), own = _three(projected), pl.program_id(0)
     q = _load(queries, own, query_count)
 
     def add_tile(tile: Array, so_far: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         weighted, largest, total = so_far
-        scores = _scores(q, _load(keys, tile, key_count), _real_rows(tile, key_count))
+        scores = _scores(q, _load(keys, tile, key_count), _real_keys(masks, tile, key_count))
         new_largest = jnp.maximum(largest, scores.max(1))
         weights, rescale = jnp.exp(scores - new_largest[:, None]), jnp.exp(largest - new_largest)
         weighted = weighted * rescale[:, None] + _product(weights, _load(values, tile, key_count))
@@ -97,9 +98,10 @@ def _attend_tile(query_count: int, key_count: int, projected: Any, _: Any, resul
     _store(results[1], own, query_count, largest + jnp.log(total))
 
 
-def _gradient_tiles(query_count: int, key_count: int, projected: Any, saved: Any, results: Any) -> None:
+def _gradient_tiles(query_count: int, key_count: int, projected: Any, others: Any, results: Any) -> None:
     """The gradients of one tile of queries, and of the tile of keys and values at the same rows."""
     (queries, keys, values), own = _three(projected), pl.program_id(0)
+    saved, masks = others[:3], others[3:]
 
     def query_side(tile: Array) -> tuple[Array, ...]:
         # A query past the end has a cotangent of zero, and so adds nothing.
@@ -107,7 +109,7 @@ def _gradient_tiles(query_count: int, key_count: int, projected: Any, saved: Any
         return q, cotangent, log_totals, (attended.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(1)
 
     def key_side(tile: Array) -> tuple[Array, ...]:
-        return _load(keys, tile, key_count), _load(values, tile, key_count), _real_rows(tile, key_count)
+        return _load(keys, tile, key_count), _load(values, tile, key_count), _real_keys(masks, tile, key_count)
 
     def weights_and_slopes(of_queries: tuple[Array, ...], of_keys: tuple[Array, ...]) -> tuple[Array, Array]:
         (q, cotangent, log_totals, mean_slope), (k, v, real_keys) = of_queries, of_keys
@@ -148,6 +150,10 @@ def _product(left: Array, right: Array) -> Array:
     """In the precision of `right`, summed in float32."""
     precision = jax.lax.Precision.HIGHEST if right.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
     return jnp.dot(left.astype(right.dtype), right, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _real_keys(masks: Sequence[Any], tile: Array, length: int) -> Array:
+    return _load(masks[0], tile, length) > 0 if masks else _real_rows(tile, length)
 
 
 def _real_rows(tile: Array, length: int) -> Array:

@@ -15,18 +15,25 @@ from jax.experimental import pallas as pl
 from c2prompt_jax.base.arrays import Array
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-def attend(queries: Array, keys: Array, values: Array, heads: int, interpret: bool) -> Array:
-    """Queries [B, Q, D] over keys and values [B, S, D]. With `interpret`, it runs on any device, slowly."""
-    return _call(partial(_attend_image, heads), [queries, keys, values], [queries], interpret)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def attend(queries: Array, keys: Array, values: Array, visible: Array | None, heads: int, interpret: bool) -> Array:
+    """Queries [B, Q, D] over keys and values [B, S, D], or over those that are `visible` [S].
+
+    With `interpret`, it runs on any device, slowly.
+    """
+    return _forward(queries, keys, values, visible, heads, interpret)[0]
 
 
-def _forward(queries: Array, keys: Array, values: Array, heads: int, interpret: bool) -> tuple[Array, list[Array]]:
-    return attend(queries, keys, values, heads, interpret), [queries, keys, values]
+def _forward(
+    queries: Array, keys: Array, values: Array, visible: Array | None, heads: int, interpret: bool
+) -> tuple[Array, list[Array]]:
+    bias = jnp.where(True if visible is None else visible, jnp.zeros((len(keys), 1, keys.shape[1])), -jnp.inf)
+    inputs = [queries, keys, values, bias]
+    return _call(partial(_attend_image, heads), inputs, [queries], interpret)[0], inputs
 
 
-def _backward(heads: int, interpret: bool, inputs: list[Array], cotangent: Array) -> tuple[Array, ...]:
-    return tuple(_call(partial(_gradients, heads), [*inputs, cotangent], inputs, interpret))
+def _backward(heads: int, interpret: bool, inputs: list[Array], cotangent: Array) -> tuple[Array | None, ...]:
+    return *_call(partial(_gradients, heads), [*inputs, cotangent], inputs[:3], interpret), None
 
 
 attend.defvjp(_forward, _backward)
@@ -41,16 +48,16 @@ def _call(kernel: Callable[..., None], inputs: list[Array], results: list[Array]
     return list(pl.pallas_call(kernel, shapes, interpret=interpret, **options)(*inputs))
 
 
-def _attend_image(heads: int, queries: Any, keys: Any, values: Any, attended: Any) -> None:
+def _attend_image(heads: int, queries: Any, keys: Any, values: Any, bias: Any, attended: Any) -> None:
     for head in _columns(queries, heads):
-        weights = _weights(queries[:, head], keys[:, head])
+        weights = _weights(queries[:, head], keys[:, head], bias[...])
         attended[:, head] = _product("qs,sd->qd", weights, values[:, head]).astype(attended.dtype)
 
 
-def _gradients(heads: int, queries: Any, keys: Any, values: Any, cotangents: Any, *gradients: Any) -> None:
+def _gradients(heads: int, queries: Any, keys: Any, values: Any, bias: Any, cotangents: Any, *gradients: Any) -> None:
     for head in _columns(queries, heads):
         q, k, v, cotangent = (reference[:, head] for reference in (queries, keys, values, cotangents))
-        weights, of_weights = _weights(q, k), _product("qd,sd->qs", cotangent, v)
+        weights, of_weights = _weights(q, k, bias[...]), _product("qd,sd->qs", cotangent, v)
         of_scores = weights * (of_weights - (weights * of_weights).sum(1, keepdims=True)) * q.shape[1] ** -0.5
         found = (
             _product("qs,sd->qd", of_scores, k),
@@ -66,8 +73,8 @@ def _columns(reference: Any, heads: int) -> Iterator[slice]:
     return (slice(head * width, (head + 1) * width) for head in range(heads))
 
 
-def _weights(queries: Array, keys: Array) -> Array:
-    scores = _product("qd,sd->qs", queries, keys) * queries.shape[1] ** -0.5
+def _weights(queries: Array, keys: Array, bias: Array) -> Array:
+    scores = _product("qd,sd->qs", queries, keys) * queries.shape[1] ** -0.5 + bias
     unscaled = jnp.exp(scores - scores.max(1, keepdims=True))
     return unscaled / unscaled.sum(1, keepdims=True)
 

@@ -6,6 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from c2prompt_jax.backbone.architecture import Architecture
@@ -22,7 +23,7 @@ _CLIENTS, _IMAGES, _PROMPT_TOKENS, _REPEATS = 2, 16, 24, 5
 
 
 class Trial(NamedTuple):
-    """Of a forward and backward pass through two blocks, with prompts and a prefix, under the client axis."""
+    """Of a forward and backward pass through two blocks, with padding, prompts and a prefix, under the client axis."""
 
     difference: float
     plain_seconds: float
@@ -95,7 +96,8 @@ def _pass(backbone: Backbone, *inputs: Array) -> list[Array]:
     """The blocks' output, and its gradients for the tokens, the prompts and the prefix."""
 
     def blocks(tokens: Array, prompts: Array, prefix: Array) -> Array:
-        return backbone.run_block(1, backbone.run_block(0, jax.numpy.concatenate([tokens, prompts], 1)), prefix)
+        padded = replace(backbone, visible=jnp.arange(tokens.shape[1]) < tokens.shape[1] - 1)
+        return backbone.run_block(1, padded.run_block(0, jnp.concatenate([tokens, prompts], 1)), prefix)
 
     def of_client(*own: Array) -> list[Array]:
         output, pull_back = jax.vjp(blocks, *own)

@@ -84,7 +84,8 @@ class VmapBackend:
     def _prepare_descent(self, job: Job, request: Minimise) -> Descent:
         """Also has the teacher judge every view once, where that is cheaper than asking it at every step."""
         unmasked = tracing.unmasked_leaves(job.backbone, request, job.execution.micro_batch)
-        descent: Descent = job.devices.put(replace(Descent.of(request, self.federation.train), unmasked_tally=unmasked))
+        descent = Descent.of(request, self.federation.train, job.execution.pads_to_variant)
+        descent = job.devices.put(replace(descent, unmasked_tally=unmasked))
         is_cheaper = job.reads_pixels and job.execution.keeps_targets(
             request.recipe.epochs, request.variant is not None
         )

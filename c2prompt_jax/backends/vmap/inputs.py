@@ -1,12 +1,15 @@
 """What one client's step is given, and the batch that a method sees of it."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from c2prompt_jax.backbone.architecture import Architecture
+from c2prompt_jax.backbone.vit import Backbone
 from c2prompt_jax.base.arrays import Array, PyTree
 from c2prompt_jax.data.views import view
 from c2prompt_jax.inference.forward import Frozen
@@ -100,10 +103,40 @@ def observe(
     )
 
 
+def observe_either(
+    frozen: Frozen,
+    tables: Tables,
+    client: Client,
+    feed: Feed,
+    variant: InputVariant,
+    on_variant: Array,
+    step: Array | int,
+) -> tuple[Batch, Array]:
+    """The batch in the variant or plain, in one shape, and how many tokens at the end of its `hidden` are padding."""
+    seen = partial(observe, frozen, tables, client, feed, step=step)
+    plain = seen()
+    added = jax.eval_shape(lambda: seen(variant).hidden).shape[1] - plain.hidden.shape[1]
+
+    def padded() -> Array:
+        # Unless the query needs it anyway, the plain input is computed only in the steps that use it.
+        return jnp.pad((seen() if "query" in tables else plain).hidden, ((0, 0), (0, added), (0, 0)))
+
+    hidden = jax.lax.cond(on_variant, lambda: seen(variant).hidden, padded)
+    return plain._replace(hidden=hidden), jnp.where(on_variant, 0, added)
+
+
+def ignoring_padding(backbone: Backbone, batch: Batch, padding: Array | None) -> Backbone:
+    """The backbone that attends to none of the last `padding` tokens of `batch.hidden`."""
+    count = batch.hidden.shape[1]
+    return backbone if padding is None else replace(backbone, visible=jnp.arange(count) < count - padding)
+
+
 def kept(tables: Tables, name: str, feed: Feed, compute: Callable[[], PyTree]) -> PyTree:
-    if name not in tables:
-        return compute()
-    return tables[name][feed.rows, feed.view_ids if tables[name].shape[1] > 1 else 0]
+    return look_up(tables[name], feed) if name in tables else compute()
+
+
+def look_up(table: Array, feed: Feed) -> Array:
+    return table[feed.rows, feed.view_ids if table.shape[1] > 1 else 0]
 
 
 def drop_patches(batch: Batch, shape: Architecture, share: float) -> Batch:

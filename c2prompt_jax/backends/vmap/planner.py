@@ -64,6 +64,8 @@ class Execution:
     test_bytes: float  # Left for kept results of test images, over all devices.
     attention: Kernel = PLAIN
     cpu_products: bool = False
+    # Whether plain steps are padded to an input variant's length, so that the two kinds of step compile as one.
+    pads_to_variant: bool = False
 
     def prepare(self, backbone: Backbone) -> Backbone:
         return backbone.prepared(self.precision, self.unroll, self.remat, self.attention, self.cpu_products)

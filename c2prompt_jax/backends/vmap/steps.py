@@ -12,11 +12,23 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from c2prompt_jax.backends.vmap.inputs import Client, Feed, Segment, Tables, drop_patches, kept, observe, table_name
+from c2prompt_jax.backbone.vit import Backbone
+from c2prompt_jax.backends.vmap.inputs import (
+    Client,
+    Feed,
+    Segment,
+    Tables,
+    drop_patches,
+    ignoring_padding,
+    look_up,
+    observe,
+    observe_either,
+    table_name,
+)
 from c2prompt_jax.base.arrays import STATIC, Array, PyTree, pytree, take, where_rows
 from c2prompt_jax.base.settings import TrainSettings
 from c2prompt_jax.inference.forward import Frozen
-from c2prompt_jax.methods.objective import Objective, mean_weights
+from c2prompt_jax.methods.objective import Batch, Objective, mean_weights
 from c2prompt_jax.methods.recipe import Optimizer
 from c2prompt_jax.methods.requests import InputVariant, Minimise, is_training
 
@@ -30,9 +42,10 @@ class Descent:
     optimizer: Optimizer = field(metadata=STATIC)
     unmasked_tally: tuple[bool, ...] = field(default=(), metadata=STATIC)  # Its leaves that would count padding.
     patch_dropout: float = field(default=0.0, metadata=STATIC)
+    pads_to_variant: bool = field(default=False, metadata=STATIC)
 
     @classmethod
-    def of(cls, request: Minimise, train: TrainSettings) -> "Descent":
+    def of(cls, request: Minimise, train: TrainSettings, pads_to_variant: bool = False) -> "Descent":
         recipe = request.recipe
         return cls(
             request.objective,
@@ -41,6 +54,7 @@ class Descent:
             request.variant,
             recipe.optimizer,
             patch_dropout=train.patch_dropout if is_training(request) else 0.0,
+            pads_to_variant=pads_to_variant and request.variant is not None,
         )
 
     def transformation(self, client: Client) -> optax.GradientTransformationExtraArgs:
@@ -73,7 +87,7 @@ def gradient(
     params: PyTree,
     feed: Feed,
     weights: dict[str, Array],
-    on_variant: bool,
+    on_variant: bool | Array,
     step: Array | int = 0,
     totals: dict[str, Array] | None = None,
 ) -> tuple[PyTree, tuple[dict[str, Array], PyTree]]:
@@ -81,15 +95,11 @@ def gradient(
 
     `totals` are the whole batch's terms, if the objective combines them and this is only a part of the batch.
     """
-    objective, variant = descent.objective, descent.variant if on_variant else None
-    batch = observe(frozen, tables, client, feed, variant, step)
-    teach = partial(objective.teach, frozen.backbone, client.start, client.own, batch)
-    batch = batch._replace(targets=kept(tables, table_name("targets", variant), feed, teach))
-    if descent.patch_dropout:
-        batch = drop_patches(batch, frozen.backbone.architecture, descent.patch_dropout)
+    objective = descent.objective
+    backbone, batch = _student_inputs(frozen, tables, descent, client, feed, on_variant, step)
 
     def loss(params: PyTree) -> tuple[Array, tuple[dict[str, Array], PyTree]]:
-        terms, tally = objective.terms(frozen.backbone, params, client.own, batch)
+        terms, tally = objective.terms(backbone, params, client.own, batch)
         weighted = {name: (weights.get(name, weights["mean"]) * term).sum() for name, term in terms.items()}
         whole = (
             weighted if totals is None else {n: totals[n] + t - jax.lax.stop_gradient(t) for n, t in weighted.items()}
@@ -99,7 +109,7 @@ def gradient(
     gradients, (terms, tally) = jax.grad(loss, has_aux=True)(params)
 
     def tally_of(examples: Array) -> PyTree:
-        return objective.terms(frozen.backbone, params, client.own, batch.only(examples))[1]
+        return objective.terms(backbone, params, client.own, batch.only(examples))[1]
 
     tally = _less_padding(tally, descent.unmasked_tally, tally_of, ~feed.mask)
     tally = where_rows(feed.mask.any(), tally, jax.tree.map(jnp.zeros_like, tally))
@@ -116,6 +126,8 @@ def descend(frozen: Frozen, tables: Tables, shared: tuple[Descent, Segment], own
         either = partial(gradient, frozen, tables, descent, client, params, part, weights, step=step, totals=totals)
         if descent.variant is None:
             return either(False)
+        if descent.pads_to_variant:
+            return either(segment.on_variant[index])
         return jax.lax.cond(segment.on_variant[index], partial(either, True), partial(either, False))
 
     def weigh(batch: Feed) -> dict[str, Array]:
@@ -211,6 +223,32 @@ def targets(frozen: Frozen, tables: Tables, descent: Descent, own: tuple[Client,
         for variant in dict.fromkeys([None, descent.variant])
     }
     return {name: table for name, table in said.items() if table is not None}
+
+
+def _student_inputs(
+    frozen: Frozen,
+    tables: Tables,
+    descent: Descent,
+    client: Client,
+    feed: Feed,
+    on_variant: bool | Array,
+    step: Array | int,
+) -> tuple[Backbone, Batch]:
+    """The batch has the teacher's targets, and lacks any dropped patches. A traced `on_variant` pads it."""
+    variant, padding = descent.variant, None
+    if isinstance(on_variant, bool) or variant is None:
+        batch = observe(frozen, tables, client, feed, variant if on_variant else None, step)
+    else:
+        batch, padding = observe_either(frozen, tables, client, feed, variant, on_variant, step)
+    if "targets" in tables:
+        of_variant, plain = (look_up(tables[table_name("targets", each)], feed) for each in (variant, None))
+        targets: Array | None = jnp.where(on_variant, of_variant, plain)
+    else:
+        teacher = ignoring_padding(frozen.backbone, batch, padding)
+        targets = descent.objective.teach(teacher, client.start, client.own, batch)
+    if descent.patch_dropout:
+        batch = drop_patches(batch, frozen.backbone.architecture, descent.patch_dropout)
+    return ignoring_padding(frozen.backbone, batch, padding), batch._replace(targets=targets)
 
 
 def _less_padding(
