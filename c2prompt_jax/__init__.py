@@ -11,7 +11,7 @@ from c2prompt_jax.version import __version__ as __version__
 if TYPE_CHECKING:
     from c2prompt_jax import aggregation, distributions, losses, methods, metrics, partition, testing
     from c2prompt_jax.base.errors import C2PromptError
-    from c2prompt_jax.config import base_config, get_config
+    from c2prompt_jax.config import base_config, fast, get_config
     from c2prompt_jax.data.own.arrays import Arrays
     from c2prompt_jax.federation.state import RunState
     from c2prompt_jax.inference.model import Model
@@ -42,6 +42,7 @@ __all__ = [
     "check",
     "distributions",
     "export",
+    "fast",
     "fork",
     "get_config",
     "load",
@@ -68,6 +69,7 @@ _HOMES = {
     "fork": "runner.run",
     "base_config": "config",
     "check": "testing.machine_check",
+    "fast": "config",
     "get_config": "config",
     "export": "runner.stored_model",
     "load": "runner.stored_model",

@@ -7,6 +7,9 @@ from c2prompt_jax.base.schema import Constraint, Count, Epochs, Index, NonNegati
 
 Range = Annotated[tuple[Positive, Positive], Constraint(lambda pair: pair[0] <= pair[1], "a low and a high value")]
 
+# What `--fast` sets. A run stores these fields and not the flag, so a change here alters no stored run.
+FAST_FIELDS = {"train.fixed_crops": 2, "train.query_view": "test"}
+
 
 @dataclass(frozen=True)
 class DataSettings:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.names import METHODS, shipped_names
-from c2prompt_jax.base.settings import Settings
+from c2prompt_jax.base.settings import FAST_FIELDS, Settings
 
 
 class Parser(argparse.ArgumentParser):
@@ -34,7 +34,14 @@ def add_config_flags(parser: Parser, required: bool = True) -> None:
         help=f"a config file, or one of: {', '.join(shipped_names())}. Methods: {', '.join(METHODS)}",
     )
     parser.add_argument("--config.FIELD", metavar="VALUE", help="sets any field, as in --config.train.epochs=2")
+    fast = ", ".join(f"{field}={value}" for field, value in FAST_FIELDS.items())
+    parser.add_argument("--fast", action="store_true", help=f"change the experiment to train faster: {fast}")
     parser.add_argument("--yes", action="store_true", help="agree to a large download")
+
+
+def fields_set_by(flags: argparse.Namespace, overrides: list[tuple[str, str]]) -> dict[str, Any]:
+    """The overrides, with what `--fast` and `--yes` set. A field that is named has the last word over `--fast`."""
+    return (FAST_FIELDS if flags.fast else {}) | dict(overrides) | ({"runtime.assume_yes": True} if flags.yes else {})
 
 
 def add_model_flags(parser: Parser) -> None:
@@ -66,8 +73,7 @@ def parse_with_config(parser: Parser, arguments: list[str]) -> tuple[argparse.Na
     name, method = split_method(flags.config)
     config = get_config(name, method, dict(overrides).get("scenario.name"))
     # A rule's settings are fields only once the rule is set.
-    overrides.sort(key=lambda override: override[0] != "aggregator.rule")
-    for field, value in overrides + [("runtime.assume_yes", "true")] * flags.yes:
+    for field, value in sorted(fields_set_by(flags, overrides).items(), key=lambda item: item[0] != "aggregator.rule"):
         set_field(config, field, value)
     return flags, Chosen(Path(name).stem, config, resolve(config))
 

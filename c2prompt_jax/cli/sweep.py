@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from c2prompt_jax.base.errors import C2PromptError
-from c2prompt_jax.cli.flags import Parser, add_config_flags, split_method, split_overrides
+from c2prompt_jax.cli.flags import Parser, add_config_flags, fields_set_by, split_method, split_overrides
 
 
 def main(arguments: list[str]) -> None:
@@ -40,7 +40,7 @@ def main(arguments: list[str]) -> None:
     vary = {field.strip(): sweep_files.split_values(values) for field, values in pairs}
     if len(vary) < len(pairs):
         parser.error("--vary names a field twice. List its values together")
-    fields = dict(overrides) | ({"runtime.assume_yes": True} if flags.yes else {})
+    fields = fields_set_by(flags, overrides)
     grids = [
         replace(
             grid,

@@ -1,6 +1,6 @@
 """From `ml_collections` configs to validated, frozen settings."""
 
-from c2prompt_jax.config.editing import fields_in, get_config, set_field
+from c2prompt_jax.config.editing import fast, fields_in, get_config, set_field
 from c2prompt_jax.config.resolving import (
     as_trusted,
     base_config,
@@ -18,6 +18,7 @@ __all__ = [
     "defaults_of",
     "digest_of",
     "experiment_fields",
+    "fast",
     "fields_in",
     "flatten",
     "get_config",

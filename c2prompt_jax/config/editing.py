@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 from c2prompt_jax import scenarios
 from c2prompt_jax.base.errors import C2PromptError, unknown
 from c2prompt_jax.base.names import CONFIGS, shipped_names
+from c2prompt_jax.base.settings import FAST_FIELDS
 from c2prompt_jax.config.resolving import flatten, method_name
 from c2prompt_jax.config.rule_choice import fields_of, same_rule
 from c2prompt_jax.methods import Method
@@ -41,6 +42,18 @@ def get_config(
     if scenario:
         set_field(config, "scenario.name", _scenario_name(scenario))  # Refuses it, if the config has another.
     return config
+
+
+def fast(config: ConfigDict) -> ConfigDict:
+    """A copy of the config with the settings of `--fast`, which change the experiment so that it trains faster.
+
+    >>> fast(get_config("imagenet_r")).train.query_view
+    'test'
+    """
+    changed = ConfigDict(config.to_dict(), type_safe=False)
+    for field, value in FAST_FIELDS.items():
+        set_field(changed, field, value)
+    return changed
 
 
 def fields_in(config: ConfigDict) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import pytest
 import c2prompt_jax as c2
 from c2prompt_jax import cli, methods
 from c2prompt_jax.base.names import shipped_names
+from c2prompt_jax.base.settings import FAST_FIELDS
 from c2prompt_jax.cli.flags import Parser, add_config_flags, parse_with_config
 from c2prompt_jax.cli.train import default_workdir
 from c2prompt_jax.config import flatten, resolve
@@ -35,6 +36,22 @@ def test_flags_are_read_as_their_fields_types():
     ).settings
     assert (settings.method.tau, settings.method.blocks, settings.method.cpa) == (1.0, (1, 2), False)
     assert (settings.evaluation.references, settings.scenario.share) == (True, None)
+
+
+def test_fast_stands_for_its_fields_and_yields_to_one_that_is_named(capsys):
+    spelt_out = [f"--config.{field}={value}" for field, value in FAST_FIELDS.items()]
+    config = c2.get_config("imagenet_r")
+    assert resolve(c2.fast(config)) == parse("--config=imagenet_r", "--fast").settings
+    assert resolve(c2.fast(config)) == parse("--config=imagenet_r", *spelt_out).settings != resolve(config)
+    train = parse("--config=imagenet_r", "--config.train.fixed_crops=5", "--fast").settings.train
+    assert (train.fixed_crops, train.query_view) == (5, "test")
+
+    def planned(*flags):
+        cli.main(["sweep", "--config=quickstart", "--vary", "train.fixed_crops=3,4", "--dry-run", *flags])
+        return capsys.readouterr().out.split()
+
+    assert planned("--fast") == planned(*spelt_out) != planned()
+    assert len(planned("--fast")) == 2
 
 
 def test_the_default_workdir_follows_the_experiment_only():
