@@ -2,7 +2,8 @@
 
 Every contender has the same weights, clients and batches. They must give the same losses, and are then timed in turns.
 Ours are timed as whole rounds of local training, with all the host's work.
-`ours_fast` changes the experiment, so its losses are its own.
+`ours_fast` has the settings of `--fast`, and `ours_half_patches` adds patch dropout. These change the experiment,
+so their losses are their own.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +27,13 @@ from c2prompt_jax.backends.journal import Journal
 from c2prompt_jax.backends.memory import WithMemory
 from c2prompt_jax.backends.vmap.inputs import Client
 from c2prompt_jax.base.arrays import take
+from c2prompt_jax.base.settings import FAST_FIELDS
 from c2prompt_jax.methods import Clients
 from c2prompt_jax.runner import engine
 from c2prompt_jax.runner.costs import estimate_costs
 
 ROUNDS, EPOCHS = 3, 10  # The shortest task of the paper's ImageNet-R protocol.
-FAST = {"train.fixed_crops": 4, "train.query_view": "test", "train.patch_dropout": 0.5, "runtime.precision": "bfloat16"}
+CHANGED = {"ours_fast": FAST_FIELDS, "ours_half_patches": FAST_FIELDS | {"train.patch_dropout": 0.5}}
 
 
 class Engine:
@@ -130,22 +133,23 @@ def main(flags: argparse.Namespace) -> None:
     on_cpu = jax.default_backend() == "cpu"
     ours, cached = Engine("powder", "crop", 2 if on_cpu else EPOCHS, flags), Engine("powder", "flip", EPOCHS, flags)
     paper = Engine("c2prompt", "crop", 2 if on_cpu else EPOCHS, flags)
-    fast = Engine("powder", "crop", EPOCHS, flags, **FAST)
+    changed = {name: Engine("powder", "crop", EPOCHS, flags, **fields) for name, fields in CHANGED.items()}
     state = cached.start()
     paper_state = replace(paper.method.init(), **vars(state))
     losses = {"ours": ours.first_losses(state), "ours_cached": cached.first_losses(state)}
     gflop = {
         "ours": ours.gflop_per_image(),
         "ours_cached": cached.gflop_per_image(),
-        "ours_fast": fast.gflop_per_image(),
+        **{name: each.gflop_per_image() for name, each in changed.items()},
         "c2prompt": paper.gflop_per_image(),
     }
     paper.round(paper_state)
-    fast.round(state)
+    for each in changed.values():
+        each.round(state)
     rates = {
         "ours": lambda: ours.image_steps / seconds(lambda: ours.round(state)),
         "ours_cached": lambda: cached.rate_with_refills(state),
-        "ours_fast": lambda: fast.rate_with_refills(state),
+        **{name: partial(each.rate_with_refills, state) for name, each in changed.items()},
         "c2prompt": lambda: paper.image_steps / seconds(lambda: paper.round(paper_state)),
         "matmul": matmul_rate(ours.simulation.execution.precision),
     }

@@ -34,9 +34,11 @@ def main(flags: argparse.Namespace) -> None:
         total = start_up + time.perf_counter() - started
     compilation = sum(seconds for event, seconds in events.items() if "/compile/" in event)
     seconds = {"start-up": start_up, **results["timings"], "total": total, "of which compilation": compilation}
+    by_purpose = sum((Counter(entry["seconds_by_purpose"]) for entry in results["rounds"]), Counter[str]())
     named = {
         "config": flags.config or "imagenet_r on generated pixels",
         "precision": results["provenance"]["precision"],
+        "training_seconds_by_purpose": dict(by_purpose),
     }
     report(
         {**named, "seconds": seconds, "metrics": results["metrics"]["defined"], "accuracy": results["accuracy"][-1]},

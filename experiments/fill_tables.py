@@ -21,9 +21,10 @@ RESULTS = Path(__file__).with_name("results")
 PAGE = Path(__file__).parent.with_name("docs") / "results.md"
 
 
-def report(folder, tables, baseline=None):
+def report(folder, tables, *baseline):
     with tempfile.TemporaryDirectory() as output:
-        return c2.report(RESULTS / folder, output=output, baseline=baseline).tables("markdown", tables.split(","))
+        made = c2.report(RESULTS / folder, output=output, baseline=" ".join(baseline) or None)
+        return made.tables("markdown", tables.split(","))
 
 
 def weights(folder):
