@@ -17,9 +17,9 @@ BLIND = {"data__validation_share": 0.2, "evaluation__test": False}
 def test_no_test_image_is_looked_at(scenario, monkeypatch, capsys):
     config, seen, guess = colour_config("ncm", scenario, runtime__quiet=False, **BLIND), set(), Evaluator.guess
 
-    def watched(self, questions, rows):
+    def watched(self, questions, rows, **options):
         seen.update(self._data.catalogue.splits[rows].tolist())
-        return guess(self, questions, rows)
+        return guess(self, questions, rows, **options)
 
     monkeypatch.setattr(Evaluator, "guess", watched)
     blind = c2.run(config, data=noisy())
