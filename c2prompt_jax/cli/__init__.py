@@ -5,6 +5,7 @@ import io
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -31,6 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
+        # Whatever was half built complains when it is collected, which may be as late as the process's exit.
+        sys.unraisablehook = lambda dropped: None
+        warnings.simplefilter("ignore")
         print("\nInterrupted. The same command goes on from the last finished round.", file=sys.stderr)
         return 130
     return 0

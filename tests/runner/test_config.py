@@ -107,7 +107,26 @@ def test_an_interrupt_that_python_drops_still_ends_the_command(monkeypatch):
             time.sleep(0.01)
 
     monkeypatch.setattr("c2prompt_jax.cli.train.main", work)
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
     assert cli.main([]) == 130
+
+
+def test_what_an_interrupt_leaves_half_built_goes_quietly():
+    program = """if True:
+        import asyncio, socket, sys
+        from c2prompt_jax import cli
+        from c2prompt_jax.cli import train
+
+        def interrupt():
+            raise KeyboardInterrupt
+
+        socket.socketpair = interrupt  # Which an event loop calls as it is being built, as Orbax's are at every save.
+        train.main = lambda arguments: asyncio.run(asyncio.sleep(0))
+        sys.exit(cli.main([]))
+    """
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert ended.returncode == 130
+    assert ended.stderr.strip() == "Interrupted. The same command goes on from the last finished round."
 
 
 def test_a_field_added_in_python_is_refused():
