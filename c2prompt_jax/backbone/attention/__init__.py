@@ -32,7 +32,7 @@ PLAIN = Kernel()
 def attend(
     queries: Array, keys: Array, values: Array, heads: int, kernel: Kernel = PLAIN, visible: Array | None = None
 ) -> Array:
-    """Of queries [B, Q, D] over keys and values [B, S, D], or over those that are `visible` [S], as the first is."""
+    """Of queries [B, Q, D] over keys and values [B, S, D], or those that are `visible` [S]. The first must be."""
     if kernel.platform is None or queries.shape[1] == 1:  # One query has few scores to write.
         return _plain(queries, keys, values, heads, visible)
     from c2prompt_jax.backbone.attention import gpu, tpu  # Pallas is slow to import.

@@ -54,7 +54,7 @@ class Descent:
             request.variant,
             recipe.optimizer,
             patch_dropout=train.patch_dropout if is_training(request) else 0.0,
-            pads_to_variant=pads_to_variant and request.variant is not None,
+            pads_to_variant=pads_to_variant,
         )
 
     def transformation(self, client: Client) -> optax.GradientTransformationExtraArgs:
