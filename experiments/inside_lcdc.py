@@ -12,7 +12,7 @@ import numpy as np
 
 import c2prompt_jax as c2
 from c2prompt_jax.backends.journal import Journal
-from c2prompt_jax.methods.parts.compensation import Compensation
+from c2prompt_jax.methods.parts.prompts.compensation import Compensation
 from c2prompt_jax.runner.engine import Engine
 
 HERE = Path(__file__).parent

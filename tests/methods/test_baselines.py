@@ -16,7 +16,7 @@ from c2prompt_jax.config import resolve
 from c2prompt_jax.federation.modes import Federated
 from c2prompt_jax.federation.server import Server
 from c2prompt_jax.methods.frozen import ridge
-from c2prompt_jax.methods.parts.prefix_slots import PrefixSlots
+from c2prompt_jax.methods.parts.prompts.prefix_slots import PrefixSlots
 from c2prompt_jax.methods.prompting import fed_dual, fed_l2p
 from c2prompt_jax.runner.results import parameters_of
 from c2prompt_jax.scenarios.timeline import TaskOutline, Timeline

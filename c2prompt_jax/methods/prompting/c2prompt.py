@@ -11,10 +11,15 @@ from c2prompt_jax.aggregation import Uploads
 from c2prompt_jax.base.arrays import Array, PyTree
 from c2prompt_jax.equations.distributions import Moments
 from c2prompt_jax.methods import Clients, Federation, Method, Predictor, Round, pytree
-from c2prompt_jax.methods.parts.class_aware import ClassAwareSettings, class_aware_rule
-from c2prompt_jax.methods.parts.class_statistics import gather_moments, no_moments
-from c2prompt_jax.methods.parts.compensation import Compensation, CompensationSettings
-from c2prompt_jax.methods.parts.related_slots import TASK_FREE_DEFAULTS, RelatedSlots, RelatedSlotSettings, SlotState
+from c2prompt_jax.methods.parts.prompts.class_aware import ClassAwareSettings, class_aware_rule
+from c2prompt_jax.methods.parts.prompts.class_statistics import gather_moments, no_moments
+from c2prompt_jax.methods.parts.prompts.compensation import Compensation, CompensationSettings
+from c2prompt_jax.methods.parts.prompts.related_slots import (
+    TASK_FREE_DEFAULTS,
+    RelatedSlots,
+    RelatedSlotSettings,
+    SlotState,
+)
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,15 @@ from c2prompt_jax.base.schema import Count, Positive, Share
 from c2prompt_jax.equations import discriminant
 from c2prompt_jax.equations.distributions import Moments
 from c2prompt_jax.methods import Batch, Clients, Federation, Method, Predictor, Round, Symmetric, pytree
-from c2prompt_jax.methods.parts.class_aware import ClassAwareSettings, class_aware_rule
-from c2prompt_jax.methods.parts.class_statistics import gather_moments, no_moments
-from c2prompt_jax.methods.parts.compensation import Compensation, CompensationSettings
-from c2prompt_jax.methods.parts.related_slots import TASK_FREE_DEFAULTS, RelatedSlots, RelatedSlotSettings, SlotState
+from c2prompt_jax.methods.parts.prompts.class_aware import ClassAwareSettings, class_aware_rule
+from c2prompt_jax.methods.parts.prompts.class_statistics import gather_moments, no_moments
+from c2prompt_jax.methods.parts.prompts.compensation import Compensation, CompensationSettings
+from c2prompt_jax.methods.parts.prompts.related_slots import (
+    TASK_FREE_DEFAULTS,
+    RelatedSlots,
+    RelatedSlotSettings,
+    SlotState,
+)
 
 if TYPE_CHECKING:
     from c2prompt_jax.backbone.vit import Backbone

@@ -8,7 +8,7 @@ from c2prompt_jax.base.arrays import average_rows
 from c2prompt_jax.equations.prompts import Slots
 from c2prompt_jax.methods import Clients, Federation, Method, Predictor, Round, pytree
 from c2prompt_jax.methods.parts.heads import Heads, initial_heads, store_heads
-from c2prompt_jax.methods.parts.prefix_slots import CodaObjective, PrefixSlots, PrefixSlotSettings
+from c2prompt_jax.methods.parts.prompts.prefix_slots import CodaObjective, PrefixSlots, PrefixSlotSettings
 
 
 @dataclass(frozen=True)

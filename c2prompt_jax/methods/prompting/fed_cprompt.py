@@ -16,7 +16,7 @@ from c2prompt_jax.equations import losses
 from c2prompt_jax.equations.prompts import Slots
 from c2prompt_jax.methods import STATIC, Batch, Clients, Federation, Method, PerPhase, Predictor, Round, Rows, pytree
 from c2prompt_jax.methods.parts.heads import Heads, apply_head, initial_heads, store_heads
-from c2prompt_jax.methods.parts.prefix_slots import CodaObjective, Prefixer, PrefixSlots, PrefixSlotSettings
+from c2prompt_jax.methods.parts.prompts.prefix_slots import CodaObjective, Prefixer, PrefixSlots, PrefixSlotSettings
 
 if TYPE_CHECKING:
     from c2prompt_jax.backbone.vit import Backbone

@@ -13,7 +13,7 @@ from c2prompt_jax.base.schema import Blocks, NonNegative, PrefixLength
 from c2prompt_jax.equations import losses
 from c2prompt_jax.methods import STATIC, Batch, Clients, Federation, Method, Objective, Predictor, Round, pytree
 from c2prompt_jax.methods.parts.heads import Classifier, Heads, apply_head, initial_heads, store_heads
-from c2prompt_jax.methods.parts.keyed import Keyed, initial_keyed, key_cosines, pick, uniform
+from c2prompt_jax.methods.parts.prompts.keyed import Keyed, initial_keyed, key_cosines, pick, uniform
 from c2prompt_jax.methods.parts.uploads import store_shared, train_shared
 
 if TYPE_CHECKING:

@@ -26,7 +26,7 @@ from c2prompt_jax.methods import (
     pytree,
 )
 from c2prompt_jax.methods.parts.heads import Classifier, Heads, apply_head, initial_heads, store_heads
-from c2prompt_jax.methods.parts.keyed import Keyed, initial_keyed, key_cosines, pick
+from c2prompt_jax.methods.parts.prompts.keyed import Keyed, initial_keyed, key_cosines, pick
 from c2prompt_jax.methods.parts.uploads import store_shared, train_shared
 
 if TYPE_CHECKING:

@@ -6,7 +6,12 @@ from typing import Any
 from c2prompt_jax.aggregation import Uploads
 from c2prompt_jax.base.arrays import Array
 from c2prompt_jax.methods import Clients, Federation, Method, Predictor, Round
-from c2prompt_jax.methods.parts.related_slots import TASK_FREE_DEFAULTS, RelatedSlots, RelatedSlotSettings, SlotState
+from c2prompt_jax.methods.parts.prompts.related_slots import (
+    TASK_FREE_DEFAULTS,
+    RelatedSlots,
+    RelatedSlotSettings,
+    SlotState,
+)
 
 
 @dataclass(frozen=True)

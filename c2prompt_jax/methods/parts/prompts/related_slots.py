@@ -18,8 +18,8 @@ from c2prompt_jax.methods.context import Federation
 from c2prompt_jax.methods.markers import PerPhase, Rows
 from c2prompt_jax.methods.objective import Batch
 from c2prompt_jax.methods.parts.heads import Classifier, Heads, heads_of, initial_heads, store_heads
-from c2prompt_jax.methods.parts.pools import SlotSettings, blank_pool, with_new_slots
-from c2prompt_jax.methods.parts.slots import ClientView, HistogramObjective, SlotObjective, SlotPredictor
+from c2prompt_jax.methods.parts.prompts.pools import SlotSettings, blank_pool, with_new_slots
+from c2prompt_jax.methods.parts.prompts.slots import ClientView, HistogramObjective, SlotObjective, SlotPredictor
 from c2prompt_jax.methods.parts.uploads import by_real_class, uploads_of
 from c2prompt_jax.methods.recipe import Recipe
 from c2prompt_jax.scenarios.rounds import Round

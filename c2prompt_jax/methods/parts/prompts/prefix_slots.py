@@ -17,7 +17,7 @@ from c2prompt_jax.methods.context import Federation
 from c2prompt_jax.methods.markers import Rows
 from c2prompt_jax.methods.objective import Batch, Objective
 from c2prompt_jax.methods.parts.heads import Classifier, Heads, apply_head, heads_of
-from c2prompt_jax.methods.parts.pools import SlotSettings, blank_pool, with_new_slots
+from c2prompt_jax.methods.parts.prompts.pools import SlotSettings, blank_pool, with_new_slots
 from c2prompt_jax.methods.parts.uploads import uploads_of
 from c2prompt_jax.methods.predictor import Predictor
 from c2prompt_jax.methods.recipe import Recipe

@@ -1,0 +1,1 @@
+"""What the methods with prompts share."""
