@@ -13,6 +13,13 @@ SCENARIOS = {
     "class_incremental": {"clients": 3, "phases": 2, "beta": 2.0, "min_images": 0, "max_train_per_class": 12},
     "domains": {"clients": 3, "held_out": "dots", "max_train_per_class": 4},
 }
+QUICK_SYNTHESIS = {
+    "synthesis_rounds": 3,
+    "synthesis_batch": 5,
+    "generator_steps": 10,
+    "warmup_rounds": 1,
+    "student_steps": 2,
+}
 # Few and late blocks, so that a step compiles quickly.
 _SMALL = {
     "blocks": (7,),
@@ -21,6 +28,12 @@ _SMALL = {
     "shared_length": 2,
     "components": 5,
     "lcdc_epochs": 1,
+    "first_block": 7,
+    "rank": 3,
+    "exemplars": 9,
+    "random_features": 0,
+    "regulariser": None,
+    **QUICK_SYNTHESIS,
 }
 
 

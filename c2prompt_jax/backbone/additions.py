@@ -29,6 +29,9 @@ class Additions(NamedTuple):
         """`outputs` [B, S, D] plus every adapter of `inputs` [B, S, D], with products in `dtype`."""
         for adapter in self.adapters:
             narrow = jax.nn.relu(_product(inputs, adapter["down"], dtype) + adapter.get("down_bias", 0))
+            if "mask" in adapter:  # The last block computes only each image's first token.
+                images, _, rank = adapter["mask"].shape
+                narrow *= adapter["mask"][:, : narrow.size // (images * rank)].reshape(narrow.shape)
             outputs = outputs + _product(narrow, adapter["up"], dtype) + adapter.get("up_bias", 0)
         return outputs
 
@@ -59,14 +62,19 @@ def plus_lora(
 
 
 def plus_adapters(
-    additions: Mapping[int, Additions], adapters: Mapping[int, Factors], scale: float | Array, shape: Architecture
+    additions: Mapping[int, Additions],
+    adapters: Mapping[int, Factors],
+    scale: float | Array,
+    shape: Architecture,
+    masks: Mapping[int, Array],
 ) -> dict[int, Additions]:
     """The additions of each block, with `adapters` checked and joined to them."""
     joined = dict(additions)
     for block in shape.checked_blocks(adapters):
         _check(f"The adapter in block {block}", adapters[block], shape.width, shape.width, biases=True)
         earlier = joined.get(block, NO_ADDITIONS)
-        joined[block] = earlier._replace(adapters=(*earlier.adapters, _scaled(adapters[block], scale)))
+        adapter = {**_scaled(adapters[block], scale), **({"mask": masks[block]} if block in masks else {})}
+        joined[block] = earlier._replace(adapters=(*earlier.adapters, adapter))
     return joined
 
 

@@ -33,8 +33,10 @@ class AttentionRecorder:
     ) -> "AttentionRecorder":
         return AttentionRecorder(self.backbone.with_lora(factors, scale), self.maps)
 
-    def with_adapters(self, adapters: Mapping[int, Factors], scale: float | Array = 1.0) -> "AttentionRecorder":
-        return AttentionRecorder(self.backbone.with_adapters(adapters, scale), self.maps)
+    def with_adapters(
+        self, adapters: Mapping[int, Factors], scale: float | Array = 1.0, masks: Mapping[int, Array] | None = None
+    ) -> "AttentionRecorder":
+        return AttentionRecorder(self.backbone.with_adapters(adapters, scale, masks), self.maps)
 
     def finish(
         self,

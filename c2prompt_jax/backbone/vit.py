@@ -165,13 +165,16 @@ class Backbone:
         """
         return replace(self, additions=plus_lora(self.additions, factors, scale, self.architecture))
 
-    def with_adapters(self, adapters: Mapping[int, Factors], scale: float | Array = 1.0) -> "Backbone":
+    def with_adapters(
+        self, adapters: Mapping[int, Factors], scale: float | Array = 1.0, masks: Mapping[int, Array] | None = None
+    ) -> "Backbone":
         """This backbone with `scale * (relu(x @ down + down_bias) @ up + up_bias)` added to blocks' outputs.
 
         `adapters` is {block: {"down": [D, r], "up": [r, D]}}, with "down_bias" [r] and "up_bias" [D] if wanted.
         x is the residual stream after attention, before the MLP's norm. Earlier adapters stay.
+        For dropout, `masks` maps a block to factors [B, S, r] on the result of the ReLU.
         """
-        return replace(self, additions=plus_adapters(self.additions, adapters, scale, self.architecture))
+        return replace(self, additions=plus_adapters(self.additions, adapters, scale, self.architecture, masks or {}))
 
     def initial_lora(
         self, key: Array, blocks: Iterable[int], projections: Iterable[str], rank: int

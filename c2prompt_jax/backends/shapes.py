@@ -73,8 +73,9 @@ class ShapesBackend:
             taught = batch._replace(targets=request.objective.teach(backbone, *values, batch))
             return request.objective.terms(backbone, *values, taught)[1]
 
-        clients = len(request.who)
-        tallies = _zeros(self._shapes(tally, (request.params, request.own), request.views), (clients,))
+        clients, function = len(request.who), request.summary_pass().function if request.summarise else tally
+        shapes = self._shapes(lambda *arguments: function(*arguments), (request.params, request.own), request.views)
+        tallies = _zeros(shapes, () if request.weigh else (clients,))
         params = request.params if request.update_weights is None else _zeros(one_client(request.params), ())
         return Trained(params, tallies, jnp.zeros(clients))
 

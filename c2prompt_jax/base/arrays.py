@@ -70,6 +70,8 @@ def average_rows(tree: PyTree, rows: Array, values: PyTree, weights: Array) -> P
 
     `weights` may have further axes of the leaves, [K, ...]. A value that has a row to itself is copied exactly.
     """
+    if not jax.tree.leaves(tree):
+        return tree
     rows, count = jnp.maximum(rows, 0), len(jax.tree.leaves(tree)[0])
     totals = jax.ops.segment_sum(weights * 1.0, rows, count)
     parts = weights / jnp.where(totals[rows] > 0, totals[rows], 1)

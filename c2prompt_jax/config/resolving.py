@@ -128,8 +128,8 @@ def method_name(method: str | type[Method]) -> str:
 
 def _defaults(method: str, scenario: str) -> dict[str, dict[str, Any]]:
     defaults = {name: dataclasses.asdict(section()) for name, section in _sections(method, scenario).items()}
-    if not scenarios.find(scenario).TASK_KNOWN:
-        for field, value in methods.find(method).task_free_defaults.items():
-            section, _, name = field.partition(".")
-            defaults[section][name] = value
+    kind, task_known = methods.find(method), scenarios.find(scenario).TASK_KNOWN
+    for field, value in {**kind.config_defaults, **({} if task_known else kind.task_free_defaults)}.items():
+        section, _, name = field.partition(".")
+        defaults[section][name] = value
     return defaults

@@ -1,4 +1,4 @@
-"""The paper's losses, one value for each example. `classes` is boolean [Y] and marks the logits in use."""
+"""Losses, with one value for each example. `classes` is boolean [Y] and marks the logits in use."""
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,20 @@ def cross_entropy(logits: Array, labels: Array, classes: Array) -> Array:
 def distillation(student: Array, teacher: Array, labels: Array, classes: Array, temperature: float) -> Array:
     """Eq. 3: T² KL(teacher ‖ student) over the classes other than the true one. Logits [B, Y] give [B]."""
     others = classes & (jnp.arange(len(classes)) != labels[:, None])
-    log_student = _log_probabilities(student / temperature, others)
-    log_teacher = _log_probabilities(teacher / temperature, others)
+    return divergence(student, teacher, others, temperature)
+
+
+def divergence(student: Array, teacher: Array, classes: Array, temperature: float) -> Array:
+    """T² KL(teacher ‖ student). Logits [B, Y] give [B]."""
+    log_student = _log_probabilities(student / temperature, classes)
+    log_teacher = _log_probabilities(teacher / temperature, classes)
     return temperature**2 * (jnp.exp(log_teacher) * (log_teacher - log_student)).sum(-1)
+
+
+def soft_cross_entropy(student: Array, teacher: Array, classes: Array, temperature: float) -> Array:
+    """-Σ p_teacher log p_student at a temperature, with no factor of T². Without any class in use it is 0."""
+    targets = jnp.exp(_log_probabilities(teacher / temperature, classes)) * classes
+    return -(targets * _log_probabilities(student / temperature, classes)).sum(-1)
 
 
 def distillation_weights(self_relation: Array, mask: Array) -> Array:

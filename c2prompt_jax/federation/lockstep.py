@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import fields, replace
+from functools import partial
 from queue import SimpleQueue
 from threading import Thread
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -155,7 +156,7 @@ def _own_part(reply: Reply, paused: _PausedRound) -> Reply:
     if not _is_reduced(paused.request):
         values = take(values, rows)
     elif isinstance(paused.request, Minimise):
-        values = take(values._replace(params=None), rows)._replace(params=values.params)
+        values = paused.request.map_client_rows(partial(take, index=rows), values)
     return Reply(values, reply.answered[rows])
 
 
@@ -174,6 +175,12 @@ class _OwnObjective(Objective):
 
     def teach(self, backbone: "Backbone", start: PyTree, own: PyTree, batch: Batch) -> Any:
         return own[0].teach(backbone, start, own[1], batch)
+
+    def after_step(self, params: PyTree, own: PyTree) -> PyTree:
+        return own[0].after_step(params, own[1])
+
+    def summarise(self, backbone: "Backbone", params: PyTree, own: PyTree, batch: Batch) -> PyTree:
+        return own[0].summarise(backbone, params, own[1], batch)
 
 
 def _own_function(backbone: "Backbone", own: PyTree, batch: Batch) -> PyTree:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import compress
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ from c2prompt_jax import methods
 from c2prompt_jax.backbone.vit import Backbone
 from c2prompt_jax.backends.journal import Journal
 from c2prompt_jax.backends.memory import personalised
-from c2prompt_jax.base.arrays import Array
+from c2prompt_jax.base.arrays import Array, PyTree, named_leaves, used_inputs
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.settings import FederationSettings, Settings
 from c2prompt_jax.federation import lockstep
@@ -127,6 +128,15 @@ class Federated:
             raise C2PromptError(
                 "This run's model is in a client's memory, which is never exported. Load the run itself."
             )
+
+    def arrays_to_predict(self, state: RunState) -> dict[str, Array]:
+        """By name, the arrays of the server's state that its predictors are made from."""
+
+        def predictors(own: PyTree) -> PyTree:
+            return [each.predictor for each in self.models(state._replace(method=own))]
+
+        is_used = used_inputs(jax.make_jaxpr(predictors)(state.method))
+        return dict(compress(named_leaves(state.method).items(), is_used))
 
     def matrices(self, state: RunState) -> dict[str, Array]:
         return self.method.matrices(state.method) if self.aggregates else {}

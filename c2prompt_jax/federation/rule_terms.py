@@ -55,6 +55,12 @@ class Penalised(Objective):
     def teach(self, backbone: "Backbone", start: PyTree, own: PyTree, batch: Batch) -> Array | None:
         return self.inner.teach(backbone, start, own[0], batch)
 
+    def after_step(self, params: PyTree, own: PyTree) -> PyTree:
+        return self.inner.after_step(params, own[0])
+
+    def summarise(self, backbone: "Backbone", params: PyTree, own: PyTree, batch: Batch) -> PyTree:
+        return self.inner.summarise(backbone, params, own[0], batch)
+
 
 def _answer_requests(objective: Penalised, backbone: "Backbone", own: PyTree, batch: Batch) -> dict[str, PyTree]:
     model = objective.model(backbone, own[0], own[1], batch)

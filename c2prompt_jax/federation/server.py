@@ -94,9 +94,7 @@ class Server:
     def change_phase(self, state: RunState, backend: Backend, journal: Journal) -> RunState:
         """Ends the last phase, if there was one, and starts the next."""
         number, method_state, memory = state.rounds_done, state.method, WithMemory(backend, state.clients)
-        clients_in = partial(
-            Clients, Metered(memory, journal, self.rule, np.ones(self.timeline.clients, bool)), self.method.federation
-        )
+        clients_in = partial(self._all_clients, memory, journal)
         if number and (before := self.timeline.round(number - 1)).active.any():
             method_state = self.method.end_phase(method_state, before, clients_in(before))
         if (now := self.timeline.round(number)).active.any():
@@ -129,8 +127,16 @@ class Server:
             require_finite(outcome.result.prompts, "The result of the aggregator", number)
             require_finite({"heads": outcome.result.heads, "state": rule_state}, "The result of the aggregator", number)
             method_state = self.method.commit(method_state, now, outcome.result)
+        if now.in_phase == self.timeline.rounds_per_phase - 1:
+            whole = self.timeline.round(number)
+            method_state = self.method.before_testing(method_state, whole, self._all_clients(memory, journal, whole))
         require_finite(method_state, "The server's state", number)
         return RunState(number + 1, method_state, rule_state, memory.entries), outcome
+
+    def _all_clients(self, backend: Backend, journal: Journal, now: Round) -> Clients:
+        """Outside a round's training, no client is sampled, drops out or is faulty."""
+        everyone = np.ones(self.timeline.clients, bool)
+        return Clients(Metered(backend, journal, self.rule, everyone), self.method.federation, now)
 
     def _train(
         self, state: PyTree, now: Round, delivering: np.ndarray, backend: Backend, journal: Journal

@@ -63,9 +63,9 @@ class Metered:
         classes = request.now.class_counts.shape[1]
         if not (isinstance(request, Minimise) and isinstance(result, Trained)):
             return _size(result, 0 if isinstance(request, Pool) else 1, classes)
-        total = _size(result.params, 1 if request.update_weights is None else 0)
+        total = _size(result.params, "params" not in request.summed_fields)
         if self.rule.reads_histograms or not request.objective.tallies_histograms:
-            total += _size(result.tally, 1, classes)
+            total += _size(result.tally, "tally" not in request.summed_fields, classes)
         if is_training(request) and (bits := self.rule.bits(request.now.number)) < 32:
             prompts = jax.tree.leaves(prompts_and_head(result.params)[0])
             total += sum(math.ceil(leaf[0].size * bits / 8) + _RANGE_BYTES for leaf in prompts) - _size(prompts, 1)

@@ -9,7 +9,7 @@ from c2prompt_jax.methods.context import Federation
 from c2prompt_jax.methods.interface import Method
 from c2prompt_jax.methods.markers import ByClass, Drawn, Keep, Memory, PerPhase, Rows, Symmetric
 from c2prompt_jax.methods.objective import Batch, Objective
-from c2prompt_jax.methods.parts.exemplars import Exemplars, keep_exemplars
+from c2prompt_jax.methods.parts.exemplars import Exemplars, herd_exemplars, keep_exemplars
 from c2prompt_jax.methods.parts.heads import (
     Classifier,
     apply_head,
@@ -30,6 +30,7 @@ from c2prompt_jax.methods.predictor import PixelPredictor, Predictor
 from c2prompt_jax.methods.recipe import Recipe
 from c2prompt_jax.methods.registry import NAMES, find, register
 from c2prompt_jax.methods.requests import Mapped, Trained
+from c2prompt_jax.methods.server_work import on_server
 from c2prompt_jax.scenarios.rounds import Round
 
 __all__ = [
@@ -60,10 +61,12 @@ __all__ = [
     "find",
     "for_each_client",
     "heads_of",
+    "herd_exemplars",
     "initial_class_head",
     "initial_heads",
     "keep_exemplars",
     "no_uploads",
+    "on_server",
     "pytree",
     "register",
     "store_heads",

@@ -88,13 +88,21 @@ class Clients:
         options = {"function": as_pytree(function), "combine": combine, "arriving": arriving, "augment": augment}
         return self._ask(Sum, purpose, who, own=own, keep=_as_keep(keep, _keep_result), **options)
 
-    def pool(self, purpose: str, function: OnBatch, own: PyTree = None, who: np.ndarray | None = None) -> PyTree:
+    def pool(
+        self,
+        purpose: str,
+        function: OnBatch,
+        own: PyTree = None,
+        who: np.ndarray | None = None,
+        *,
+        augment: bool = True,
+    ) -> PyTree:
         """Adds up `function` over the images that arrive in this phase, of all joining clients together, in float64.
 
         The result has no client axis, and is never held for more than one client on a device.
         """
         who = self._now.joining if who is None else who
-        return self._ask(Pool, purpose, who, own=own, function=as_pytree(function), arriving=True)
+        return self._ask(Pool, purpose, who, own=own, function=as_pytree(function), arriving=True, augment=augment)
 
     def map(
         self,
@@ -123,13 +131,16 @@ class Clients:
         *,
         views: int = 0,
         keep: str | Keep | None = None,
+        summarise: bool = False,
     ) -> Trained:
         """Trains each client's `params`, any pytree, on its images. `views` asks for so many in `batch.views`.
 
         `keep` as a name stores the part of the params that started as `Memory(name)`, or else all of them.
+        With `summarise`, the tally is the sum of `objective.summarise` over a further pass with the trained params.
         A rule's requests and penalties, simulated faults and recordings apply to the purpose "training".
         """
-        options: dict[str, Any] = {"views": views, "keep": _as_keep(keep, _KeepParams.of(params, keep))}
+        options: dict[str, Any] = {"views": views, "summarise": summarise}
+        options["keep"] = _as_keep(keep, _KeepParams.of(params, keep))
         if label_tokens is not None:
             tokens, probability = label_tokens
             options |= {"variant": _WITH_TOKENS, "variant_values": tokens, "variant_share": probability}
@@ -146,6 +157,7 @@ class Clients:
         *,
         weights: np.ndarray | None = None,
         views: int = 0,
+        summarise: bool = False,
     ) -> Trained:
         """Like `minimise`, for a model that is too large to hold for every client.
 
@@ -154,9 +166,29 @@ class Clients:
         """
         weights = np.asarray(self._now.class_counts.sum(1) if weights is None else weights, float)
         copies = for_each(self._federation.clients, params)
-        trained = self._minimise(purpose, objective, copies, recipe, own, who, views=views, update_weights=weights)
+        options = {"views": views, "summarise": summarise, "update_weights": weights}
+        trained = self._minimise(purpose, objective, copies, recipe, own, who, **options)
         total = float(weights[self.answered].sum()) or 1.0
         return trained._replace(params=jax.tree.map(lambda old, change: old + change / total, params, trained.params))
+
+    def merge(
+        self,
+        purpose: str,
+        objective: Objective,
+        params: PyTree,
+        recipe: Recipe,
+        weigh: Callable[[PyTree, PyTree], PyTree],
+        own: PyTree = None,
+        who: np.ndarray | None = None,
+    ) -> Trained:
+        """Like `average`, where a client's weight is its summary, such as its Fisher information.
+
+        As each client arrives, the server adds `weigh(summary, update)`, in the shapes of `params`, to one total and
+        the summary to another. These come back as the `params` and the `tally`, for the method to divide.
+        """
+        count = self._federation.clients
+        options = {"summarise": True, "update_weights": np.ones(count), "weigh": weigh}
+        return self._minimise(purpose, objective, for_each(count, params), recipe, own, who, **options)
 
     def remember(self, keep: str | Keep, values: PyTree, who: np.ndarray | None = None) -> None:
         """Stores `values` in the clients' memory. They have the client axis first, or are another `Memory`."""

@@ -20,7 +20,8 @@ class Method(ABC):
     """
 
     Settings: ClassVar[type[Any]]  # A frozen dataclass of the config's `method` fields, the first being `name`.
-    task_free_defaults: ClassVar[Mapping[str, Any]] = {}  # Config fields, for scenarios that do not give the task.
+    config_defaults: ClassVar[Mapping[str, Any]] = {}  # Of other config fields, such as "train.learning_rate".
+    task_free_defaults: ClassVar[Mapping[str, Any]] = {}  # Likewise, for scenarios that do not give the task.
     trains: ClassVar[bool] = True  # If not, it has no use for `train.*`, and sees each image as its test view.
     trains_heads: bool = True  # If not, the `head` that it trains is empty.
     first_block: int = 0  # The first block that the method adapts. Those before it run once for all passes.
@@ -54,6 +55,10 @@ class Method(ABC):
     @abstractmethod
     def commit(self, state: Any, now: Round, uploads: Uploads) -> Any:
         """Stores the active clients' aggregated prompts and heads, and makes any update of the server's own."""
+
+    def before_testing(self, state: Any, now: Round, clients: Clients) -> Any:
+        """Runs after a phase's last round has been committed, and before the phase is tested."""
+        return state
 
     def end_phase(self, state: Any, now: Round, clients: Clients) -> Any:
         """Runs after a phase has been tested, if another follows, while its clients still have their images."""

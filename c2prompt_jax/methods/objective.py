@@ -87,6 +87,14 @@ class Objective(ABC):
         """Targets [B, ...] from the parameters that training started with. They arrive as `batch.targets`."""
         return None
 
+    def after_step(self, params: PyTree, own: PyTree) -> PyTree:
+        """The parameters to go on with, from those that a step of the optimiser gave."""
+        return params
+
+    def summarise(self, backbone: "Backbone", params: PyTree, own: PyTree, batch: Batch) -> PyTree:
+        """Statistics of the trained model, to be summed over one more pass of the client's images."""
+        raise C2PromptError(f"The clients are asked for a summary, but {type(self).__name__} defines no `summarise`.")
+
 
 def mean_weights(mask: Array) -> Array:
     return shares(mask * 1.0)

@@ -25,6 +25,7 @@ class Optimizer:
     clip_norm: float | None = None
     schedule: str = "constant"
     warmup: float = 0.0
+    encoder_factor: float = 1.0  # Multiplies the rate of every part of a dict of params but its "head".
 
     @classmethod
     def of(cls, given: Any) -> "Optimizer":
@@ -41,6 +42,8 @@ class Optimizer:
             return peak_rate * self.rate_factor(progress(step))
 
         plain = self._without_clipping(scheduled if self.warmup or self.schedule == "cosine" else peak_rate)
+        if self.encoder_factor != 1:
+            plain = optax.chain(plain, optax.masked(optax.scale(self.encoder_factor), _all_but_the_head))
         return optax.chain(optax.clip_by_global_norm(self.clip_norm), plain) if self.clip_norm else plain
 
     def rate_factor(self, done: Array) -> Array:
@@ -60,6 +63,10 @@ class Optimizer:
         return optax.chain(optax.add_decayed_weights(self.weight_decay), plain) if self.weight_decay else plain
 
 
+def _all_but_the_head(params: dict[str, Any]) -> dict[str, bool]:
+    return {name: name != "head" for name in params}
+
+
 class Recipe(NamedTuple):
     """How to minimise. The optimiser starts afresh each time.
 
@@ -75,8 +82,14 @@ class Recipe(NamedTuple):
     steps: int | None = None
 
     @classmethod
-    def of(cls, train: TrainSettings) -> "Recipe":
-        """The recipe of a config's `train` section."""
-        options = Optimizer(*(getattr(train, option.name) for option in fields(Optimizer)))
+    def of(cls, train: TrainSettings, encoder_rate: float | None = None) -> "Recipe":
+        """The recipe of a config's `train` section.
+
+        With `encoder_rate`, the params are a dict, of which only the "head" is trained at `train.learning_rate`.
+        """
+        given = {
+            option.name: getattr(train, option.name) for option in fields(Optimizer) if hasattr(train, option.name)
+        }
+        options = Optimizer(**given, encoder_factor=1.0 if encoder_rate is None else encoder_rate / train.learning_rate)
         is_plain = options == Optimizer(train.optimizer)
         return cls(train.optimizer if is_plain else options, train.learning_rate, train.epochs)

@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 
 from c2prompt_jax.base.arrays import STATIC, Array, PyTree, pytree
 from c2prompt_jax.methods.markers import Keep
-from c2prompt_jax.methods.objective import Objective
+from c2prompt_jax.methods.objective import Batch, Objective
 from c2prompt_jax.methods.recipe import Recipe
 from c2prompt_jax.scenarios.rounds import Round
 
@@ -72,7 +72,10 @@ class InputVariant:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Minimise(Request):
-    """The reply is a `Trained`. With `update_weights`, its params are one weighted sum of the clients' updates."""
+    """The reply is a `Trained`. With `update_weights`, its params are one weighted sum of the clients' updates.
+
+    With `weigh` too, each term of that sum is `weigh(tally, weighted update)`, and the tallies are added up as well.
+    """
 
     SHARED = ("objective",)
     BY_CLIENT = ("own", "params", "variant_values")
@@ -87,6 +90,29 @@ class Minimise(Request):
     variant_values: PyTree = None
     variant_share: float = 0.0  # Of the steps, drawn at random.
     update_weights: np.ndarray | None = None  # [K]
+    weigh: Callable[[PyTree, PyTree], PyTree] | None = None  # Runs on the server, as each client's answer arrives.
+    summarise: bool = False  # Whether the objective's summary of the trained model takes the place of the tally.
+
+    @property
+    def summed_fields(self) -> tuple[str, ...]:
+        """Those of the reply that have no client axis."""
+        return () if self.update_weights is None else ("params", "tally") if self.weigh else ("params",)
+
+    def map_client_rows(self, change: Callable[[PyTree], PyTree], reply: "Trained") -> "Trained":
+        """Changes the fields of a reply that do have one."""
+        return Trained(
+            *(part if name in self.summed_fields else change(part) for name, part in reply._asdict().items())
+        )
+
+    def summary_pass(self) -> Sum:
+        """The pass that `summarise` asks for. Its `own` has the starting parameters, for the trained ones' shapes."""
+        asked = self.values(("now", "who", "unlabelled"))
+        function = Partial(_summarise, self.objective)
+        return Sum(purpose=f"{self.purpose} summary", function=function, own=(self.params, self.own), **asked)
+
+
+def _summarise(objective: Objective, backbone: Any, own: tuple[PyTree, PyTree], batch: Batch) -> PyTree:
+    return objective.summarise(backbone, *own, batch)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

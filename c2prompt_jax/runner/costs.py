@@ -22,6 +22,7 @@ from c2prompt_jax.base.arrays import PyTree, size_in_bytes
 from c2prompt_jax.inference import forward
 from c2prompt_jax.inference.forward import Frozen
 from c2prompt_jax.methods.requests import Minimise, OverImages, Reply, Request
+from c2prompt_jax.methods.server_work import skipping_server_work
 from c2prompt_jax.runner.engine import Engine
 from c2prompt_jax.runner.experiment import Experiment
 from c2prompt_jax.scenarios.plan import Plan, join
@@ -32,8 +33,9 @@ class Costs:
     journal: Journal = field(default_factory=Journal)
     flops: Counter[str] = field(default_factory=Counter)  # By purpose.
     steps: Counter[str] = field(default_factory=Counter)  # Of all clients together.
-    programs: dict[str, Any] = field(default_factory=dict)  # Each purpose's traced step, to be lowered or compiled.
+    programs: dict[str, Any] = field(default_factory=dict)  # Each purpose's last traced step, to be compiled.
     state_bytes: int = 0
+    export_bytes: int = 0
 
 
 def estimate_costs(engine: Engine, execution: Execution | None = None) -> Costs:
@@ -42,9 +44,11 @@ def estimate_costs(engine: Engine, execution: Execution | None = None) -> Costs:
     costs, timeline, tracer = Costs(), experiment.data.timeline, Tracer(experiment, execution)
     state, backend = engine.init(), _CountingBackend(tracer, costs)
     first_phase = state.rounds_done // timeline.rounds_per_phase
-    while state.rounds_done < timeline.rounds:
-        state, _ = engine.mode.play(engine.servers, state, backend, costs.journal)
+    with skipping_server_work():
+        while state.rounds_done < timeline.rounds:
+            state, _ = engine.mode.play(engine.servers, state, backend, costs.journal)
     costs.state_bytes = size_in_bytes((state.method, state.rule, state.clients))
+    costs.export_bytes = size_in_bytes(engine.mode.arrays_to_predict(state))
 
     trained = sum(
         len(holding.rows) for holding in experiment.trained_plan.holdings if holding.last_phase >= first_phase
@@ -174,17 +178,22 @@ class _CountingBackend:
     tracer: Tracer
     costs: Costs
     variant_view_flops: int = 0
+    traced: set[Any] = field(default_factory=set)
 
     def answer(self, request: Request) -> Reply:
         images = request.now.class_counts[request.who].sum(1)
         if isinstance(request, Minimise):
             self._count_training(request, images)
+            if request.summarise:
+                self._count_pass(request.summary_pass(), images)
         elif isinstance(request, OverImages):
-            arguments = self.tracer.tables(1), request.function, (self.tracer.client(request.own), self.tracer.feed(1))
-            self.costs.flops[request.purpose] += int(images.sum()) * self.tracer.flops(
-                request.purpose, _apply, *arguments
-            )
+            self._count_pass(request, images)
         return ShapesBackend(self.tracer.federation).answer(request)
+
+    def _count_pass(self, request: OverImages, images: np.ndarray) -> None:
+        tracer, purpose = self.tracer, request.purpose
+        arguments = tracer.tables(1), request.function, (tracer.client(request.own), tracer.feed(1))
+        self.costs.flops[purpose] += int(images.sum()) * tracer.flops(purpose, _apply, *arguments)
 
     def _count_training(self, request: Minimise, images: np.ndarray) -> None:
         tracer, run, costs, purpose = self.tracer, self.tracer.execution, self.costs, request.purpose
@@ -192,11 +201,11 @@ class _CountingBackend:
         recipe, has_variant = request.recipe, request.variant is not None
         client = tracer.client(request.own, request.params, request.variant_values)
         own, tables = (client, tracer.feed(1, views=request.views)), tracer.tables(1, with_variant=has_variant)
-        targets = dict[str, Any]()
+        targets, kind = dict[str, Any](), (purpose, type(request.objective))  # A later phase may have another loss.
         if has_variant:
             self.variant_view_flops = tracer.view_flops(request.variant, request.variant_values)
         if run.keeps_targets(recipe.epochs, has_variant):
-            teaching = tracer.flops((purpose, "teacher"), steps.targets, tables, descent, own)
+            teaching = tracer.flops((kind, "teacher"), steps.targets, tables, descent, own)
             costs.flops[purpose] += int(images.sum()) * run.views * teaching
             said = jax.eval_shape(steps.targets, tracer.frozen, tables, descent, own)
             targets = {name: Shape((run.views, *leaf.shape[1:]), leaf.dtype) for name, leaf in said.items()}
@@ -206,10 +215,11 @@ class _CountingBackend:
         for on_variant, share in (False, 1 - request.variant_share), (True, request.variant_share):
             if share:
                 gradient = partial(_gradient, on_variant=on_variant)
-                per_image = tracer.flops((purpose, on_variant), gradient, tables | shapes_of(targets, 1), descent, own)
+                per_image = tracer.flops((kind, on_variant), gradient, tables | shapes_of(targets, 1), descent, own)
                 costs.flops[purpose] += round(share * per_image * (images * step_counts / batches).sum())
         costs.steps[purpose] += int(step_counts.sum())
-        if purpose not in costs.programs:
+        if kind not in self.traced:
+            self.traced.add(kind)
             costs.programs[purpose] = tracer.step_program(descent, client, targets, request.views)
 
 

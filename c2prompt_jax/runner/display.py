@@ -10,7 +10,7 @@ from rich.table import Table
 
 from c2prompt_jax.aggregation.interface import name_of
 from c2prompt_jax.backends.vmap.planner import Execution, image_steps
-from c2prompt_jax.base.messages import duration, say, some
+from c2prompt_jax.base.messages import amount, duration, say, some
 from c2prompt_jax.federation.modes import MODES
 from c2prompt_jax.inference.scores import Score
 from c2prompt_jax.methods.requests import TRAINING
@@ -91,8 +91,14 @@ def show_results(report: dict[str, Any]) -> None:
     say(table)
     if tested:
         _show_test_details(report)
+    show_client_memory(report.get("client_memory", {}))
     up, down = (report["bytes"][way] / 1e6 for way in ("up", "down"))
     say(f"Sent {up:,.1f} MB up and {down:,.1f} MB down. Took {duration(report['timings']['total'])}.")
+
+
+def show_client_memory(sizes: dict[str, int]) -> None:
+    if sizes:
+        say(f"Each client keeps, and never sends: {', '.join(f'{name} {amount(sizes[name])}' for name in sizes)}")
 
 
 def _show_test_details(report: dict[str, Any]) -> None:

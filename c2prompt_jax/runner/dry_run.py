@@ -9,6 +9,7 @@ from c2prompt_jax.base.messages import amount, audience, say
 from c2prompt_jax.runner import display
 from c2prompt_jax.runner.costs import estimate_costs
 from c2prompt_jax.runner.engine import Engine
+from c2prompt_jax.runner.results import client_memory_bytes
 
 
 def dry_run(config: ConfigDict) -> None:
@@ -26,7 +27,9 @@ def dry_run(config: ConfigDict) -> None:
         say(f"Compute: {costs.flops.total() / 1e12:,.3f} TFLOP ({parts})")
         say(f"Traffic: {amount(costs.journal.bytes_up)} up, {amount(costs.journal.bytes_down)} down")
         cache = amount(experiment.data.store.cached_bytes)
-        say(f"Disk: {amount(2 * costs.state_bytes)} for two checkpoints, {cache} of decoded images in the cache")
+        stored = f"{amount(2 * costs.state_bytes)} for two checkpoints, {amount(costs.export_bytes)} for an export"
+        say(f"Disk: {stored}, {cache} of decoded images in the cache")
+        display.show_client_memory(client_memory_bytes(engine.mode.method))
         say(f"Kept on each device: {', '.join(execution.kept) or 'nothing'} ({amount(execution.kept_bytes)})")
         say("Compiling the training steps, to measure their memory...")
         for purpose, program in costs.programs.items():

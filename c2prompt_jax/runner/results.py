@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from c2prompt_jax.backends.memory import initial_memory
 from c2prompt_jax.backends.shapes import one_client
+from c2prompt_jax.base.arrays import size_in_bytes
 from c2prompt_jax.base.machine import versions
 from c2prompt_jax.config.fingerprints import describe_method
 from c2prompt_jax.equations.metrics import CONVENTIONS, summarize
 from c2prompt_jax.federation.server import LARGEST_MATRIX, Server
 from c2prompt_jax.federation.state import RunState
+from c2prompt_jax.methods import Method
 from c2prompt_jax.methods.requests import Minimise, is_training
 from c2prompt_jax.runner.engine import Engine
 from c2prompt_jax.scenarios.timeline import Timeline
@@ -64,6 +67,7 @@ def build_report(
         "tasks": [asdict(task) for task in timeline.tasks],
         "bytes": {way: sum(entry[f"bytes_{way}"] for entry in history.rounds) for way in ("up", "down")},
         "parameters": parameters_of(engine.server),
+        "client_memory": client_memory_bytes(engine.server.method),
         "matrices": _matrices(engine, state, history),
         "rounds": history.rounds,
         "timings": {**history.seconds, "total": sum(history.seconds.values())},
@@ -149,6 +153,11 @@ def parameters_of(server: Server) -> dict[str, int]:
     trainings = [each for each in server.round_shapes().requests if isinstance(each, Minimise) and is_training(each)]
     counts = server.method.trained_parameters(one_client(trainings[0].params) if trainings else {})
     return counts | {"total": sum(counts.values())}
+
+
+def client_memory_bytes(method: Method) -> dict[str, int]:
+    """The room that each entry takes at one client."""
+    return {name: size_in_bytes(one_client(entry)) for name, entry in initial_memory(method).items()}
 
 
 def _matrices(engine: Engine, state: RunState, history: History) -> dict[str, Any]:

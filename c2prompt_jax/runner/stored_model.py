@@ -11,7 +11,6 @@ import numpy as np
 from c2prompt_jax.backbone.loading import load_weights
 from c2prompt_jax.backends.memory import initial_memory
 from c2prompt_jax.backends.vmap.planner import choose_precision
-from c2prompt_jax.base.arrays import PyTree, named_leaves, used_inputs
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.machine import plain_failures
 from c2prompt_jax.base.messages import audience, note
@@ -59,7 +58,7 @@ def export(
 ) -> Path:
     """Writes a run's final model to a new folder, which `load` opens, and returns that folder.
 
-    It holds what prediction needs, and neither images nor the backbone. `backbone` is as for `load`.
+    It holds what prediction needs, and neither images nor frozen weights. `backbone` is as for `load`.
     With `unfinished`, the model of the latest sound checkpoint will do.
     """
     folder = local_path(destination, "An export")
@@ -73,9 +72,8 @@ def export(
         )
     stored.mode.require_shared_model(stored.state)
     shape = stored.mode.backbone.architecture
-    exports.write_export(
-        folder, _needed(stored), stored.manifest, stored.mode.settings, shape, stored.state.rounds_done
-    )
+    arrays = {name: np.asarray(leaf, order="C") for name, leaf in stored.mode.arrays_to_predict(stored.state).items()}
+    exports.write_export(folder, arrays, stored.manifest, stored.mode.settings, shape, stored.state.rounds_done)
     return folder
 
 
@@ -116,14 +114,3 @@ def _open(path: PathLike, backbone: PathLike | None) -> _Stored:
         if state.rounds_done < mode.timeline.rounds:
             note(f"This is the model after {state.rounds_done} of the run's {mode.timeline.rounds} rounds.")
     return _Stored(manifest, mode, state)
-
-
-def _needed(stored: _Stored) -> dict[str, np.ndarray]:
-    """The arrays of the state that the predictors are made from."""
-
-    def predictors(state: PyTree) -> PyTree:
-        return [each.predictor for each in stored.mode.models(stored.state._replace(method=state))]
-
-    state = stored.state.method
-    leaves = zip(named_leaves(state).items(), used_inputs(jax.make_jaxpr(predictors)(state)), strict=True)
-    return {name: np.asarray(leaf, order="C") for (name, leaf), is_used in leaves if is_used}

@@ -162,6 +162,7 @@ def _cost(benchmark: Benchmark) -> Table:
             "Method": row.label,
             "MB up": mean(row, "bytes", "up", 1e6, 2),
             "MB down": mean(row, "bytes", "down", 1e6, 2),
+            "MB kept": _client_memory(row),
             "Parameters": mean(row, "parameters", "total", 1, 0),
             "Seconds": Number(
                 float(np.mean([_seconds(run.results["timings"]) for run in row.runs.values()])), decimals=0
@@ -173,7 +174,14 @@ def _cost(benchmark: Benchmark) -> Table:
     notes = [
         "Traffic is over all clients and rounds. Parameters are those that a client trains. Seconds include compiling."
     ]
+    if any(row["MB kept"] for row in rows):
+        notes.append("MB kept is the room at each client for what it never sends, such as exemplars.")
     return Table("cost", "Cost", rows, notes)
+
+
+def _client_memory(row: Row) -> Number | None:
+    size = np.mean([sum(run.results.get("client_memory", {}).values()) for run in row.runs.values()])
+    return Number(float(size) / 1e6) if size else None
 
 
 def _seconds(timings: dict[str, float]) -> float:

@@ -15,8 +15,8 @@ from c2prompt_jax.backbone.random import random_architecture, random_backbone
 from c2prompt_jax.config import resolve
 from c2prompt_jax.federation.modes import Federated
 from c2prompt_jax.federation.server import Server
-from c2prompt_jax.methods.frozen import ridge
 from c2prompt_jax.methods.parts.prompts.prefix_slots import PrefixSlots
+from c2prompt_jax.methods.parts.ridge_regression import choose_regulariser
 from c2prompt_jax.methods.prompting import fed_dual, fed_l2p
 from c2prompt_jax.runner.results import parameters_of
 from c2prompt_jax.scenarios.timeline import TaskOutline, Timeline
@@ -194,7 +194,7 @@ def test_the_regulariser_minimises_generalised_cross_validation(images, width):
         return np.square(labels - hat @ labels).sum() / (images - np.trace(hat)) ** 2
 
     best = min(np.logspace(-3, 3, 25) * eigenvalues.mean(), key=criterion)
-    assert ridge.choose_regulariser(eigenvalues.clip(0), labels.T @ features @ basis, images) == pytest.approx(best)
+    assert choose_regulariser(eigenvalues.clip(0), labels.T @ features @ basis, images) == pytest.approx(best)
 
 
 def test_gram_matrices_are_never_stacked_over_clients(monkeypatch):

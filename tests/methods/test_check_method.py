@@ -11,16 +11,19 @@ import c2prompt_jax as c2
 from c2prompt_jax import methods
 from c2prompt_jax.methods import registry
 from c2prompt_jax.testing import check_method
+from tests.colours import QUICK_SYNTHESIS
 from tests.methods.sound_head import Head, Logits, Loss, assert_fails, check, cross_entropy, head_with
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+QUICK = {"first_block": 10, **QUICK_SYNTHESIS}  # Two tuned blocks compile sooner than twelve.
 
 
 @pytest.mark.parametrize(
     "name", [name if name == "linear" else pytest.param(name, marks=pytest.mark.slow) for name in methods.NAMES]
 )
 def test_built_in_methods_pass(name):
-    assert check_method(name) is None
+    quick = {f"method.{field}": QUICK[field] for field in QUICK.keys() & vars(methods.find(name).Settings())}
+    assert check_method(name, fields=quick) is None
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from c2prompt_jax.equations import prompts, relations
 from c2prompt_jax.inference.forward import Frozen
 from c2prompt_jax.methods import Clients, Federation
 from c2prompt_jax.methods.objective import Batch, mean_weights
-from c2prompt_jax.methods.parts import related_slots
+from c2prompt_jax.methods.parts.prompts import related_slots
 from c2prompt_jax.methods.parts.prompts.slots import ClientView, SlotObjective, prompted_features
 from c2prompt_jax.methods.prompting import powder
 from c2prompt_jax.methods.recipe import Optimizer

@@ -14,7 +14,9 @@ from c2prompt_jax.backends.shapes import ShapesBackend
 from c2prompt_jax.backends.vmap import steps, tracing
 from c2prompt_jax.backends.vmap.device_cache import DeviceCache
 from c2prompt_jax.backends.vmap.evaluation import Evaluator
-from c2prompt_jax.backends.vmap.job import Job
+from c2prompt_jax.backends.vmap.inputs import Client
+from c2prompt_jax.backends.vmap.job import Job, Segments
+from c2prompt_jax.backends.vmap.replies import TrainedByClient, TrainedSum, collect
 from c2prompt_jax.backends.vmap.steps import Descent, Fold
 from c2prompt_jax.base.arrays import PyTree, take
 from c2prompt_jax.base.errors import C2PromptError
@@ -55,12 +57,9 @@ class VmapBackend:
         return Reply(values, request.who)
 
     def _minimise(self, job: Job, request: Minimise) -> Trained:
-        descent, weights = self._prepare_descent(job, request), request.update_weights
-        if weights is None:
-            trained = jax.tree.map(np.array, job.clients.start)
-        else:
-            trained = jax.tree.map(np.zeros_like, take(job.clients.start, 0))
-        tallies, mean_losses = None, np.zeros(len(request.who), np.float32)
+        descent, summarise = self._prepare_descent(job, request), self._prepare_summary(request)
+        results = TrainedByClient(job) if request.update_weights is None else TrainedSum(job, request, self.federation)
+        mean_losses = np.zeros(len(request.who), np.float32)
         for chunk, client, segments in job.chunks(job.execution.lanes):
             carry, tally, losses = job.run(steps.start_optimiser, descent, client, reads_images=False), None, []
             for segment, feed in segments:
@@ -69,17 +68,25 @@ class VmapBackend:
                 _check_losses(request, chunk, by_step)
                 losses.append(by_step)
                 tally = part if tally is None else jax.tree.map(np.add, tally, part)
-            params, tallies = job.devices.fetch(carry[0]), _collect(tallies, job, chunk, tally)
-            if weights is None:
-                _collect(trained, job, chunk, params)
+            params = carry[0]
+            del carry  # The optimiser's state makes room for the summary.
+            if summarise:
+                tally = summarise(chunk, client._replace(own=(params, client.own), start=None))
+            results.add(chunk, job.devices.fetch(params), tally)
+            del params, tally
             for lane in map(tuple, np.argwhere(chunk >= 0)):
                 index = int(chunk[lane])
                 by_term = jax.tree.map(lambda *parts: np.concatenate(parts), *take(losses, lane))
                 mean_losses[index] = self.journal.log(request, index, take(by_term, slice(job.step_count(index))))
-                if weights is not None and weights[index]:
-                    add = partial(_add_update, float(weights[index]))
-                    trained = jax.tree.map(add, trained, take(params, lane), take(job.clients.start, index))
-        return Trained(trained, tallies, jnp.asarray(mean_losses))
+        return Trained(results.params, results.tally, jnp.asarray(mean_losses))
+
+    def _prepare_summary(self, request: Minimise) -> Callable[[np.ndarray, Client], PyTree] | None:
+        """From a chunk and its trained clients, which stay on the devices, to their summaries."""
+        if not request.summarise:
+            return None
+        job = Job(summary := request.summary_pass(), self.cache, self.federation, lambda share: None)
+        fold = _fold(job, summary)
+        return lambda chunk, client: _total(job, fold, client, job.segments(chunk))
 
     def _prepare_descent(self, job: Job, request: Minimise) -> Descent:
         """Also has the teacher judge every view once, where that is cheaper than asking it at every step."""
@@ -103,13 +110,17 @@ def _fold(job: Job, request: OverImages, combine: Callable[[PyTree, PyTree], PyT
 def _sum(job: Job, request: Sum) -> PyTree:
     fold, totals = _fold(job, request, request.combine), None
     for chunk, client, segments in job.chunks(job.execution.lanes):
-        so_far = None
-        for segment, feed in segments:
-            part = job.run(steps.total, (fold, segment), (client, feed))
-            so_far = part if so_far is None else job.run(steps.join_totals, fold, (so_far, part), reads_images=False)
-        assert so_far is not None
-        totals = _collect(totals, job, chunk, job.devices.fetch(so_far[1]))
+        totals = collect(totals, job, chunk, _total(job, fold, client, segments))
     return totals
+
+
+def _total(job: Job, fold: Fold, client: Client, segments: Segments) -> PyTree:
+    so_far = None
+    for segment, feed in segments:
+        part = job.run(steps.total, (fold, segment), (client, feed))
+        so_far = part if so_far is None else job.run(steps.join_totals, fold, (so_far, part), reads_images=False)
+    assert so_far is not None
+    return job.devices.fetch(so_far[1])
 
 
 def _pool(job: Job, request: Pool) -> PyTree:
@@ -137,20 +148,6 @@ def _map(job: Job, request: Map) -> Mapped:
             for table, leaf in zip(jax.tree.leaves(values), jax.tree.leaves(found), strict=True):
                 table[owners[real], positions[real]] = leaf[real]
     return Mapped(values, jnp.asarray(mask))
-
-
-def _collect(by_client: PyTree, job: Job, chunk: np.ndarray, by_lane: PyTree) -> PyTree:
-    """Writes a chunk's results to its clients' rows of `by_client`, which starts as zeros if it is None."""
-    if by_client is None:
-        clients = len(job.clients.class_mask)
-        by_client = jax.tree.map(lambda leaf: np.zeros((clients, *leaf.shape[2:]), leaf.dtype), by_lane)
-    for everyone, lanes in zip(jax.tree.leaves(by_client), jax.tree.leaves(by_lane), strict=True):
-        everyone[chunk[chunk >= 0]] = lanes[chunk >= 0]
-    return by_client
-
-
-def _add_update(weight: float, total: np.ndarray, trained: np.ndarray, start: np.ndarray) -> np.ndarray:
-    return total + weight * (trained - start)
 
 
 def _check_losses(request: Request, chunk: np.ndarray, losses: dict[str, np.ndarray]) -> None:

@@ -59,22 +59,27 @@ class Job:
     def chunks(self, lanes: int) -> Iterator[tuple[np.ndarray, Client, Segments]]:
         """Each chunk [row, lane], its clients' values on the devices, and its segments."""
         chunks = chunks_of({client: self.step_count(client) for client in self.schedules}, self.devices.rows, lanes)
-        lengths, size = [max(map(self.step_count, chunk.flat)) for chunk in chunks], self.execution.segment_steps
-        on_variant = self._variant_steps(max(lengths) + size)
+        lengths = [max(map(self.step_count, chunk.flat)) for chunk in chunks]
 
-        def segments(chunk: np.ndarray, length: int, done: int) -> Segments:
-            for start in range(0, length, size):
-                feed, mask = self._feed(chunk, start)
-                micro_batches = mask.any(axis=(0, 1, 4)).sum(-1, dtype=np.int32)
-                steps = np.int32(start), np.int32(min(size, length - start)), micro_batches
-                yield Segment(*self.devices.put((*steps, on_variant[start : start + size]))), feed
-                self._report((done + min(start + size, length)) / sum(lengths))
+        def reported(chunk: np.ndarray, done: int) -> Segments:
+            for segment, feed in self.segments(chunk):
+                yield segment, feed
+                self._report((done + int(segment.first_step) + int(segment.steps)) / sum(lengths))
 
-        for position, (chunk, length) in enumerate(zip(chunks, lengths, strict=True)):
+        for position, chunk in enumerate(chunks):
             # An idle lane borrows a real client's values, so that it computes nothing that is not finite.
             own = take(self.clients, np.where(chunk < 0, chunk.max(), chunk))
             placed = self.devices.put(own, self.devices.chunk_sharding())
-            yield chunk, placed, segments(chunk, length, sum(lengths[:position]))
+            yield chunk, placed, reported(chunk, sum(lengths[:position]))
+
+    def segments(self, chunk: np.ndarray) -> Segments:
+        length, size = max(map(self.step_count, chunk.flat)), self.execution.segment_steps
+        on_variant = self._variant_steps(length + size)
+        for start in range(0, length, size):
+            feed, mask = self._feed(chunk, start)
+            micro_batches = mask.any(axis=(0, 1, 4)).sum(-1, dtype=np.int32)
+            steps = np.int32(start), np.int32(min(size, length - start)), micro_batches
+            yield Segment(*self.devices.put((*steps, on_variant[start : start + size]))), feed
 
     def run(self, work: Callable[..., PyTree], shared: PyTree, own: PyTree, reads_images: bool = True) -> PyTree:
         """One of `steps`' functions, over a chunk."""

@@ -158,8 +158,9 @@ def descend(frozen: Frozen, tables: Tables, shared: tuple[Descent, Segment], own
         updates, next_state = descent.transformation(client).update(
             gradients, optimiser_state, params, value=sum(terms.values())
         )
+        stepped = descent.objective.after_step(optax.apply_updates(params, updates), client.own)
         # A client that has run out of batches keeps everything, Adam's count included.
-        trained = where_rows(batch.mask.any(), (optax.apply_updates(params, updates), next_state), carry[0])
+        trained = where_rows(batch.mask.any(), (stepped, next_state), carry[0])
         return trained, {name: losses[name].at[index].set(terms[name]) for name in terms}, add(tally, tallied)
 
     no_losses = {name: jnp.zeros(len(feed.mask)) for name in combine(no_terms) or no_terms}

@@ -1,6 +1,7 @@
 """Checks that a client without images, or one that drops out of a round, has no say in the result."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.federation.server import Outcome, Server
 from c2prompt_jax.federation.state import RunState
 from c2prompt_jax.methods import Round
-from c2prompt_jax.methods.requests import Backend, Map, Minimise, Reply, Request, Sum, is_averaged
+from c2prompt_jax.methods.requests import Backend, Map, Minimise, Reply, Request, Sum
 from c2prompt_jax.scenarios.plan import Plan
 from c2prompt_jax.testing.method.findings import advising, first_difference, first_inequality, located
 from c2prompt_jax.testing.method.predictions import outputs
@@ -114,11 +115,6 @@ class _GarblingLostAnswers(WatchedMethod):
                 rows[lost] = 2 * rows[lost] + 1
             return rows
 
-        if is_averaged(request):  # Its params are already one sum.
-            garbled = jax.tree.map(garble, reply.values._replace(params=None))
-            return reply._replace(values=garbled._replace(params=reply.values.params))
-        return (
-            reply._replace(values=jax.tree.map(garble, reply.values))
-            if isinstance(request, Sum | Map | Minimise)
-            else reply
-        )
+        if isinstance(request, Minimise):
+            return reply._replace(values=request.map_client_rows(partial(jax.tree.map, garble), reply.values))
+        return reply._replace(values=jax.tree.map(garble, reply.values)) if isinstance(request, Sum | Map) else reply

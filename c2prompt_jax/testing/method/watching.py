@@ -45,6 +45,10 @@ class WatchedMethod:
     def commit(self, state: PyTree, now: Round, uploads: Uploads) -> PyTree:
         return self._checked(self.method.commit(state, now, uploads), self.method.commit)
 
+    def before_testing(self, state: PyTree, now: Round, clients: Clients) -> PyTree:
+        hook = self.method.before_testing
+        return self._checked(hook(state, now, self._watch(clients, hook)), hook)
+
     def end_phase(self, state: PyTree, now: Round, clients: Clients) -> PyTree:
         hook = self.method.end_phase
         return self._checked(hook(state, now, self._watch(clients, hook)), hook)

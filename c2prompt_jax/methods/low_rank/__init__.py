@@ -1,0 +1,1 @@
+"""Methods that add low-rank factors or adapters to the frozen backbone."""

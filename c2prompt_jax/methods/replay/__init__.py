@@ -1,0 +1,1 @@
+"""Methods whose clients replay exemplars or prototypes of their earlier classes."""

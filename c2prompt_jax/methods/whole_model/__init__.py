@@ -1,0 +1,1 @@
+"""Methods that tune the backbone's own weights."""
