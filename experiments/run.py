@@ -30,6 +30,11 @@ def results_of(cell: Cell) -> dict:
     return cut_down(c2.run(cell.config, cell.workdir).report)
 
 
+def keep(sweep: str, cell: Cell, results: dict) -> None:
+    with atomically(RESULTS / sweep / cell.workdir.name / "results.json") as partial:
+        partial.write_text(json.dumps(results, separators=(",", ":")) + "\n")
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", nargs="+", type=Path)
@@ -40,9 +45,7 @@ def main(arguments: list[str] | None = None) -> None:
         grids = [replace(grid, fields={**grid.fields, "data.path": flags.data}) for grid in read_grids(file)]
         for cell in plan_cells(grids, flags.workdir):
             print(cell.workdir.name, flush=True)
-            results = results_of(cell)
-            with atomically(RESULTS / file.stem / cell.workdir.name / "results.json") as partial:
-                partial.write_text(json.dumps(results, separators=(",", ":")) + "\n")
+            keep(file.stem, cell, results_of(cell))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ class Predictions(NamedTuple):
     rows: np.ndarray
     classes: np.ndarray  # With the task given, where the scenario gives it.
     task_free: np.ndarray | None  # Without it, if that was tested as well.
+    within_task: np.ndarray | None = None  # Where the task is not given, the best of its classes by the same logits.
 
 
 class Evaluation(NamedTuple):
@@ -41,8 +42,9 @@ def split_scores(
         by_client = scores[split]["by_client"] = {}
         for each in guesses:
             by_client.setdefault(str(each.client), {})[str(each.task)] = percent(each.classes == labels[each.rows])
-    if guesses[0].task_free is not None:
-        scores[f"{split}_task_free"] = _score(guesses, "task_free", plan, labels)
+    for other in ("task_free", "within_task"):
+        if getattr(guesses[0], other) is not None:
+            scores[f"{split}_{other}"] = _score(guesses, other, plan, labels)
     return scores
 
 

@@ -78,7 +78,11 @@ def show_results(report: dict[str, Any]) -> None:
     task_known = report.get("task_known", True)
     told, tested = "task given" if task_known else "no task", report["pooled_accuracy"][-1] is not None
     rows = {f"Test, {told} ({convention})": metrics for convention, metrics in report["metrics"].items()}
-    others = {"Test, no task": task_known and report["task_free"], f"Validation, {told}": report["validation"]}
+    others = {
+        "Test, no task": task_known and report["task_free"],
+        "Test, within the task": report.get("within_task"),
+        f"Validation, {told}": report["validation"],
+    }
     rows |= {title: section["metrics"]["defined"] for title, section in others.items() if section}
     rows = {title: metrics for title, metrics in rows.items() if tested or not title.startswith("Test")}
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, padding=0)

@@ -110,10 +110,13 @@ def _section(
         for convention in CONVENTIONS
     }
     section = {**by_phase, "metrics": metrics, "recall": history.scores[-1][name]["recall"]}
-    if name.endswith("_task_free"):
+    if name.endswith(("_task_free", "_within_task")):
         return section
     section["client_accuracy"] = _client_accuracy(history.scores[-1][name].get("client_accuracy"))
-    return section | {"task_free": _section(history, f"{name}_task_free", timeline) if timeline.task_known else section}
+    return section | {
+        "task_free": _section(history, f"{name}_task_free", timeline) if timeline.task_known else section,
+        "within_task": _section(history, f"{name}_within_task", timeline),
+    }
 
 
 def _client_accuracy(by_client: list[float | None] | None) -> dict[str, Any] | None:

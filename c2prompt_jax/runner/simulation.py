@@ -47,8 +47,9 @@ class Simulation:
         return self._recent.note(state), log
 
     def evaluate(self, state: RunState) -> dict[str, dict[str, Any]]:
-        """Scores by name: `test`, any `validation` and `held_out`, and the first two again as `..._task_free`.
+        """Scores by name: `test`, and any `validation` and `held_out`.
 
+        The first two may come again as `..._task_free` or, where the task is not given, as `..._within_task`.
         A score has `accuracy` and `balanced_accuracy` by task, None before its start, and `pooled_accuracy`.
         `test` and `validation` also have `client_accuracy`, by client.
         That of `held_out` has one `accuracy`.

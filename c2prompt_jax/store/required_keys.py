@@ -17,7 +17,7 @@ _METRICS = _keys("avg aia fm ft bt ct acc fgt")
 _SCORES = _keys(
     "accuracy balanced_accuracy pooled_accuracy recall", metrics=_keys("", defined=_METRICS, published=_METRICS)
 )
-_SPLIT = _SCORES | {"task_free": _SCORES}
+_SPLIT = _SCORES | {"task_free": _SCORES, "within_task": _AddedLater(_SCORES)}
 _TASKS = [_keys("name classes class_names first_phase last_phase clients train_counts test_images validation_images")]
 _CODE = _keys("name fingerprint")
 _MODEL = _keys(

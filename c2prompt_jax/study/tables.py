@@ -97,6 +97,7 @@ def _accuracy(benchmark: Benchmark, convention: str | None) -> Table:
         | {title: Number.mean_of(row.values(name, convention).values()) for name, title in titles.items()}
         | {
             "Avg, no task": Number.mean_of(row.values("avg", section="task_free").values()) if task_known else None,
+            "Within the task": Number.mean_of(row.values("avg", section="within_task").values()),
             "Pooled": None if task_known else _over_seeds(row, lambda results: results["pooled_accuracy"][-1]),
             "Held out": _over_seeds(
                 row, lambda results: (results.get("held_out") or {"accuracy": [None]})["accuracy"][-1]
@@ -117,6 +118,8 @@ def _accuracy(benchmark: Benchmark, convention: str | None) -> Table:
         _LEGEND,
         *benchmark.notes,
     ]
+    if any(row["Within the task"] for row in rows[: len(benchmark.shown)]):
+        notes.append("Within the task, the same logits choose only among the classes of an image's task.")
     if any(0 < len(row.values("ft", convention)) < len(row.runs) for row in benchmark.shown):
         notes.append("FT and CT are of the seeds that have references, which not all do.")
     if len(benchmark.shown) < len(benchmark.rows):

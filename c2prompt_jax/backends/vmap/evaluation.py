@@ -50,6 +50,7 @@ class Evaluator:
             [request.split] if request.split else self.splits,
         )
         started = [index for index, task in enumerate(plan.tasks) if task.first_phase <= phase]
+        task_would_help = not plan.task_known and len({frozenset(task.classes) for task in plan.tasks}) > 1
         scores: dict[str, Score] = {}
         everything: list[Predictions] = []
         for position, split in enumerate(splits):
@@ -60,6 +61,8 @@ class Evaluator:
                 asked = [model for model in models if model.own_tasks[task] >= 0 or not plan.task_known]
                 if request.task_free and plan.task_known:
                     guesses += self._guess_with_and_without_task(asked, split, task, answered)
+                elif task_would_help:
+                    guesses += self._guess_among_all_and_within_task(asked, split, task)
                 else:
                     guesses += self._guess_task(asked, split, task)
             personal = list(self._personal_guesses(request, split))
@@ -84,7 +87,23 @@ class Evaluator:
 
         With `without_task`, a model that is told no task stops after the batch that holds so many images.
         """
-        timeline, guesses = self._data.timeline, [list[np.ndarray]() for _ in questions]
+        guesses = [list[np.ndarray]() for _ in questions]
+        for question, logits in self._logits(questions, rows, without_task):
+            task, best = questions[question][1], logits.argmax(1)
+            guesses[question].append(best if task is None else self._data.timeline.task_classes[task, best])
+        return [join(parts) for parts in guesses]
+
+    def release(self) -> None:
+        """Gives up the memory of the kept first-block inputs, for good."""
+        self._hidden, self._hidden_bytes = {}, 0
+
+    def accuracy(self, rows: np.ndarray, guesses: np.ndarray) -> float | None:
+        return percent(guesses == self._data.catalogue.labels[rows])
+
+    def _logits(
+        self, questions: list[tuple[TrainedModel, int | None]], rows: np.ndarray, without_task: int | None = None
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Batch by batch, each question's position and its `TrainedModel.columns`."""
         read: Callable[[np.ndarray], Array | None] = self._encode
         size = self._execution.test_batch
         if isinstance(questions[0][0].predictor, PixelPredictor):
@@ -95,23 +114,14 @@ class Evaluator:
             read, size = _nothing, self._execution.query_test_batch
         for index, (batch, query) in enumerate(self._batches(rows, size)):
             inputs, count = read(batch), int((batch >= 0).sum())
-            for (model, task), so_far in zip(questions, guesses, strict=True):
+            for question, (model, task) in enumerate(questions):
                 if task is None and without_task is not None and index * size >= without_task:
                     continue
                 logits = self._execution.devices.fetch(model.logits(self._frozen, inputs, query, task))[:count]
                 if not np.isfinite(logits).all():
                     told = "without a task" if task is None else f"of task {task}"
                     raise C2PromptError(f"A test logit {told} is not finite after round {model.round}.")
-                best = model.columns(logits, timeline, task).argmax(1)
-                so_far.append(best if task is None else timeline.task_classes[task, best])
-        return [join(parts) for parts in guesses]
-
-    def release(self) -> None:
-        """Gives up the memory of the kept first-block inputs, for good."""
-        self._hidden, self._hidden_bytes = {}, 0
-
-    def accuracy(self, rows: np.ndarray, guesses: np.ndarray) -> float | None:
-        return percent(guesses == self._data.catalogue.labels[rows])
+                yield question, model.columns(logits, self._data.timeline, task)
 
     def _rows(self, split: str, task: int) -> np.ndarray:
         return getattr(self._data.plan.tasks[task], split) if self._tests or split != "test" else no_rows()
@@ -138,6 +148,18 @@ class Evaluator:
             task_free = np.array([answers[row] for row in rows.tolist()], told.dtype)
             predictions.append(Predictions(split, task, model.client, rows, told[np.argsort(new_first)], task_free))
         return predictions
+
+    def _guess_among_all_and_within_task(self, models: list[TrainedModel], split: str, task: int) -> list[Predictions]:
+        """Both guesses come from one pass, in which the models are not told the task."""
+        rows, classes = self._rows(split, task), np.array(self._data.plan.tasks[task].classes)
+        among_all, within = ([list[np.ndarray]() for _ in models] for _ in range(2))
+        for index, logits in self._logits([(model, None) for model in models], rows):
+            among_all[index].append(logits.argmax(1))
+            within[index].append(classes[logits[:, classes].argmax(1)])
+        return [
+            Predictions(split, task, model.client, rows, join(free), None, join(limited))
+            for model, free, limited in zip(models, among_all, within, strict=True)
+        ]
 
     def _personal_guesses(self, request: Evaluate, split: str) -> Iterator[Predictions]:
         """Each client's own model, on the tasks that it has trained."""

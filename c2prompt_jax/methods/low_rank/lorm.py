@@ -67,6 +67,12 @@ def merge_down(down: np.ndarray, downs: np.ndarray, diagonals: np.ndarray) -> np
     return np.asarray(down + (weights * (downs - down)).sum(0))
 
 
+def merge_phases(lora: PyTree, diagonals: PyTree) -> PyTree:
+    """One LoRA from each phase's, [J, ...]. With diagonal Gram matrices, RegMean only scales the rows of each "down"."""
+    weights = jax.tree.map(lambda of_phases: shares(of_phases.T).T[..., None], diagonals)
+    return Lora.summed({name: pair | {"down": weights[name] * pair["down"]} for name, pair in lora.items()})
+
+
 class Lorm(Tuning):
     Settings = Settings
     config_defaults: ClassVar = {"train.learning_rate": 5e-4}
@@ -101,10 +107,7 @@ class Lorm(Tuning):
         return {**lora, "head": self.store_task_rows(state["head"], now, uploads._replace(heads=heads))}
 
     def predictor(self, state: State, now: Round) -> Predictor:
-        """RegMean over the phases. With diagonal Gram matrices, that only scales the rows of each "down"."""
-        weights = jax.tree.map(lambda diagonals: shares(diagonals.T).T[..., None], state["diagonals"])
-        scaled = {name: pair | {"down": weights[name] * pair["down"]} for name, pair in state["lora"].items()}
-        return self.predictor_of({"encoder": Lora.summed(scaled), "head": state["head"]})
+        return self.predictor_of({"encoder": merge_phases(state["lora"], state["diagonals"]), "head": state["head"]})
 
     def _merged_heads(self, tasks: np.ndarray, grams: np.ndarray, uploads: Uploads) -> Heads:
         """Gives each active client the RegMean of the heads of its task's clients."""
