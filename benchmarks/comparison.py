@@ -8,7 +8,7 @@ from common import configured, report
 
 import c2prompt_jax as c2
 
-NINE = [name for name in c2.methods.NAMES if name not in ("c2prompt_plus", "c2prompt_released")]
+NINE = ["c2prompt", "powder", "fed_l2p", "fed_dual", "fed_coda", "fed_cprompt", "linear", "ncm", "ridge"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -41,6 +41,11 @@ CASES = {
 }
 
 
+def peak_gb(compiled) -> float:
+    memory = compiled.memory_analysis()
+    return round((memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e9, 2)
+
+
 def measure(case: str, fields: dict[str, str], hlo: Path | None) -> dict[str, object]:
     name, config, step, clients = CASES[case]
     gpu, (method, purpose), (classes, per_task, side) = GPUS[name], STEPS[step], SIZES[config]
@@ -63,11 +68,10 @@ def measure(case: str, fields: dict[str, str], hlo: Path | None) -> dict[str, ob
 
     started = time.process_time()
     compiled = program.lower(lowering_platforms=("cuda",)).compile()
-    compile_seconds, memory = time.process_time() - started, compiled.memory_analysis()
+    compile_seconds = time.process_time() - started
     if hlo:
         hlo.write_text(compiled.as_text())
     kernels, images = kernels_of(compiled.as_text(), gpu), execution.lanes * execution.micro_batch
-    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
     return {
         "attention": "fused" if is_fused else "plain",
         "clients": execution.lanes,
@@ -76,7 +80,7 @@ def measure(case: str, fields: dict[str, str], hlo: Path | None) -> dict[str, ob
         "mb_per_image": round(sum(kernel.bytes for kernel in kernels) / images / 1e6),
         "modelled_images_per_second": round(images / seconds_of(kernels)),
         "shares_of_time": shares_of_time(kernels),
-        "peak_gb": round(peak / 1e9, 2),
+        "peak_gb": peak_gb(compiled),
         "compile_cpu_seconds": round(compile_seconds),
     }
 

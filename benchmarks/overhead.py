@@ -1,13 +1,13 @@
-"""Each method's traffic and trained parameters at the size of `imagenet_r`, counted on shapes without training."""
+"""The prompting and frozen methods' traffic and parameters at the size of `imagenet_r`, counted on shapes without training."""
 
 import argparse
 from pathlib import Path
 
 from common import configured, generated, report
 
-import c2prompt_jax as c2
 from c2prompt_jax.backends.journal import Journal
 from c2prompt_jax.backends.shapes import ShapesBackend
+from c2prompt_jax.base.names import METHOD_FOLDERS
 from c2prompt_jax.runner.engine import Engine
 from c2prompt_jax.runner.results import parameters_of
 
@@ -25,4 +25,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path)
     file = parser.parse_args().json
-    report({method: count(method) for method in c2.methods.NAMES}, file)
+    report({name: count(name) for name, folder in METHOD_FOLDERS.items() if folder in ("prompting", "frozen")}, file)

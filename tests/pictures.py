@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 from PIL import Image
 
+import c2prompt_jax as c2
 from c2prompt_jax.base.messages import audience
 from c2prompt_jax.config import resolve
 from c2prompt_jax.runner.preparation import prepare_data
@@ -114,3 +115,8 @@ def mirror(files, folder):
             "runtime__cache_dir": str(folder / "cache"),
         }
         yield server
+
+
+def garments():
+    images, labels = fashion()
+    return c2.Arrays(images[labels < 6], labels[labels < 6])

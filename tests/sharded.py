@@ -10,6 +10,8 @@ ROUNDS = 3  # The last is in the second phase, whose slots are drawn beside trai
 
 def compare_layouts(method, scenario, mode):
     shared = {"federation__mode": mode, "train__optimizer": "sgd", "train__learning_rate": 0.15, "train__epochs": 1}
+    if "encoder_learning_rate" in colour_config(method).method:
+        shared["method__encoder_learning_rate"] = None
     if method == "c2prompt":
         shared["method__lcdc"] = False  # Its tokens are trained by Adam, which amplifies rounding.
         shared["method__tau"] = 100.0  # Aggregation then leaves the components linearly dependent.

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct as Shape
+from jax.tree_util import Partial
 
 from c2prompt_jax.backbone.vit import Architecture, Backbone
 from c2prompt_jax.base.arrays import PyTree
 from c2prompt_jax.methods.context import Federation
-from c2prompt_jax.methods.objective import Batch
+from c2prompt_jax.methods.objective import Batch, Objective
 from c2prompt_jax.methods.requests import Map, Mapped, Minimise, OverImages, Pool, Reply, Request, Trained
 
 
@@ -61,7 +62,7 @@ class ShapesBackend:
         if isinstance(request, Minimise):
             return self._untrained(request)
         assert isinstance(request, OverImages)
-        shapes = self._shapes(lambda *arguments: request.function(*arguments), request.own)
+        shapes = self._shapes(request.function, request.own)
         if isinstance(request, Map):
             images = request.now.class_counts.sum(1) * request.who
             mask: Any = np.arange(max(1, images.max())) < images[:, None]
@@ -69,12 +70,8 @@ class ShapesBackend:
         return _zeros(shapes, () if isinstance(request, Pool) else (clients,))
 
     def _untrained(self, request: Minimise) -> Trained:
-        def tally(backbone: Backbone, values: tuple[PyTree, PyTree], batch: Batch) -> PyTree:
-            taught = batch._replace(targets=request.objective.teach(backbone, *values, batch))
-            return request.objective.terms(backbone, *values, taught)[1]
-
-        clients, function = len(request.who), request.summary_pass().function if request.summarise else tally
-        shapes = self._shapes(lambda *arguments: function(*arguments), (request.params, request.own), request.views)
+        function = request.summary_pass().function if request.summarise else Partial(_tally, request.objective)
+        clients, shapes = len(request.who), self._shapes(function, (request.params, request.own), request.views)
         tallies = _zeros(shapes, () if request.weigh else (clients,))
         params = request.params if request.update_weights is None else _zeros(one_client(request.params), ())
         return Trained(params, tallies, jnp.zeros(clients))
@@ -84,7 +81,13 @@ class ShapesBackend:
         batch = example_batch(
             backbone.architecture, self.federation.class_mask.shape[1], self.federation.train.batch_size, views
         )
-        return jax.eval_shape(function, backbone, one_client(own), batch)
+        # As an argument, the function's own arrays are traced too, as they are in a real run.
+        return jax.eval_shape(lambda call, *given: call(*given), function, backbone, one_client(own), batch)
+
+
+def _tally(objective: Objective, backbone: Backbone, values: tuple[PyTree, PyTree], batch: Batch) -> PyTree:
+    taught = batch._replace(targets=objective.teach(backbone, *values, batch))
+    return objective.terms(backbone, *values, taught)[1]
 
 
 def _zeros(shapes: PyTree, leading: tuple[int, ...]) -> PyTree:

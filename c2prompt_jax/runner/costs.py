@@ -17,7 +17,7 @@ from c2prompt_jax.backends.vmap import steps
 from c2prompt_jax.backends.vmap.inputs import VARIANT_HIDDEN, Client, Feed, Segment, Tables, observe, stored_image_shape
 from c2prompt_jax.backends.vmap.mesh import over_clients
 from c2prompt_jax.backends.vmap.planner import Execution
-from c2prompt_jax.backends.vmap.steps import Descent
+from c2prompt_jax.backends.vmap.steps import Descent, Fold
 from c2prompt_jax.base.arrays import PyTree, size_in_bytes
 from c2prompt_jax.inference import forward
 from c2prompt_jax.inference.forward import Frozen
@@ -146,21 +146,30 @@ class Tracer:
 
     def step_program(self, descent: Descent, client: Client, targets: Tables, views: int) -> Any:
         """A segment of training, as `VmapBackend` calls it."""
-        run, devices = self.execution, self.execution.devices
-        chunk, by_row = (devices.rows, run.lanes), devices.chunk_sharding()
         carry = jax.eval_shape(steps.start_optimiser, None, None, descent, client)
         tables = self.tables(with_variant=descent.variant is not None) | targets
+        return self._program(steps.descend, tables, descent, (client, carry), views)
+
+    def sum_program(self, request: OverImages) -> Any:
+        """A segment of a sum over images."""
+        return self._program(steps.total, self.tables(), Fold(request.function), (self.client(request.own),))
+
+    def _program(
+        self, work: Callable[..., PyTree], tables: Tables, shared: PyTree, own: tuple[PyTree, ...], views: int = 0
+    ) -> Any:
+        run, devices = self.execution, self.execution.devices
+        chunk, by_row = (devices.rows, run.lanes), devices.chunk_sharding()
         count, by_step = Shape((), np.int32), (run.segment_steps,)
         segment: Any = count, count, Shape(by_step, np.int32), Shape(by_step, bool)
         feed = self.feed(run.segment_steps, run.micro_batches, run.micro_batch, views=views)
         return over_clients.trace(
-            steps.descend,
+            work,
             devices,
             shapes_of(self.frozen, sharding=devices.sharding()),
             shapes_of(tables, devices.rows, run.capacity, sharding=by_row),
-            shapes_of((descent, Segment(*segment)), sharding=devices.sharding()),
+            shapes_of((shared, Segment(*segment)), sharding=devices.sharding()),
             (
-                *shapes_of((client, carry), *chunk, sharding=by_row),
+                *shapes_of(own, *chunk, sharding=by_row),
                 shapes_of(feed, *chunk, sharding=devices.chunk_sharding(4)),
             ),
         )
@@ -185,7 +194,9 @@ class _CountingBackend:
         if isinstance(request, Minimise):
             self._count_training(request, images)
             if request.summarise:
-                self._count_pass(request.summary_pass(), images)
+                self._count_pass(summary := request.summary_pass(), images)
+                if summary.purpose not in self.costs.programs:
+                    self.costs.programs[summary.purpose] = self.tracer.sum_program(summary)
         elif isinstance(request, OverImages):
             self._count_pass(request, images)
         return ShapesBackend(self.tracer.federation).answer(request)

@@ -318,3 +318,10 @@ def test_lora_agrees_with_peft(tmp_path, projections):
     gradient, feature = jax.jit(jax.grad(loss, has_aux=True))(factors, backbone)
     assert_agree(feature, expected.detach().numpy())
     assert_agree(gradient, jax.tree.map(lambda parameter: parameter.grad.numpy().T, theirs))
+
+
+def test_an_adapters_mask_multiplies_its_units():
+    adapter, factors = noisy({"down": np.zeros((WIDTH, 3)), "up": np.zeros((3, WIDTH))}, 0, 1), np.float32([0, 2, 1])
+    masked = HOST.with_adapters({6: adapter}, masks={6: np.broadcast_to(factors, (BATCH, TOKENS, 3))})
+    scaled = HOST.with_adapters({6: adapter | {"up": factors[:, None] * adapter["up"]}})
+    assert_agree(masked.finish(HIDDEN, 6), scaled.finish(HIDDEN, 6))

@@ -95,7 +95,9 @@ def test_fisher_information_sums_each_real_images_squared_gradient(random):
     for image in range(5):
         log_p = -plain_loss(structure.unflatten(leaves), batch.only(np.array([image])))
         slopes = torch.autograd.grad(log_p, leaves)
-        expected = [total + log_p.exp().item() * slope.numpy() ** 2 for total, slope in zip(expected, slopes, strict=True)]
+        expected = [
+            total + log_p.exp().item() * slope.numpy() ** 2 for total, slope in zip(expected, slopes, strict=True)
+        ]
     assert_agree(jax.jit(fisher_information)(ModelLoss(ENCODER), model, None, batch), structure.unflatten(expected))
 
 

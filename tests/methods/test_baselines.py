@@ -21,7 +21,7 @@ from c2prompt_jax.methods.prompting import fed_dual, fed_l2p
 from c2prompt_jax.runner.results import parameters_of
 from c2prompt_jax.scenarios.timeline import TaskOutline, Timeline
 from tests.colours import colour_config, colours
-from tests.pictures import fashion
+from tests.pictures import garments
 from tests.toys import assert_agree, assert_identical, clients_of, play, simulate
 
 BACKBONE = random_backbone(random_architecture("random:tiny", 8))
@@ -144,11 +144,6 @@ def test_the_contrastive_hinge_spans_micro_batches():
 
         step = jax.tree.map(lambda slope: -0.02 * slope, jax.jit(jax.grad(loss))(starts[client]))
         assert_agree(uploads.updates["P"][client], step["P"], 5e-3)
-
-
-def garments():
-    images, labels = fashion()
-    return c2.Arrays(images[labels < 6], labels[labels < 6])
 
 
 @pytest.mark.parametrize(

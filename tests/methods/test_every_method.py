@@ -6,14 +6,22 @@ import numpy as np
 import pytest
 
 import c2prompt_jax as c2
+from c2prompt_jax.base.names import METHOD_FOLDERS
 from tests.colours import SCENARIOS, colour_config, colours, scores
 from tests.toys import assert_agree, assert_identical
 
 pytestmark = pytest.mark.slow
 
+# With new classes, `check_method` tries every method, and `test_forgetting.py` what the other baselines retain.
+CASES = [
+    (method, scenario)
+    for method in c2.methods.NAMES
+    for scenario in SCENARIOS
+    if scenario != "class_incremental" or METHOD_FOLDERS[method] in ("prompting", "frozen")
+]
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
-@pytest.mark.parametrize("method", c2.methods.NAMES)
+
+@pytest.mark.parametrize(("method", "scenario"), CASES)
 def test_it_learns_resumes_and_judges_each_image_by_itself(method, scenario, tmp_path):
     config, data = colour_config(method, scenario), colours()
     unbroken = c2.run(config, tmp_path, data=data)

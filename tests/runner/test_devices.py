@@ -125,8 +125,9 @@ def test_two_hosts_agree_and_survive_losing_one(on_one_device, tmp_path):
     [
         ["ridge:class_incremental:federated", "fed_l2p:domains:federated", "linear:overlapping:alone"],
         ["c2prompt:overlapping:federated"],
+        ["regmean:class_incremental:federated", "glfc:overlapping:federated", "fed_mos:class_incremental:federated"],
     ],
-    ids=["baselines and bounds", "slots drawn after class-aware aggregation"],
+    ids=["baselines and bounds", "slots drawn after class-aware aggregation", "merges, exemplars and summaries"],
 )
 def test_a_mesh_trains_as_one_device_does(cases):
     flags = f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=4"

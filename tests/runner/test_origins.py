@@ -130,6 +130,17 @@ def test_a_continuation_with_new_classes_and_clients(method, tmp_path):
         c2.run(config, data=data[1])
 
 
+@pytest.mark.parametrize("method", ["lorm", "ewc", "fedweit", "fed_mos"])
+def test_a_baseline_continues_from_the_model_that_it_had(method, tmp_path):
+    """Their states have axes over phases, classes, tasks, holdings and clients, which all grow."""
+    data, images = [colours(), colours([0, 1, 2], seed=1)], colours().images[::17]
+    c2.run(colour_config(method), tmp_path, data=data[0])
+    config = colour_config(method, origin__workdir=str(tmp_path), scenario__phases=1, scenario__clients=4)
+    simulation = simulate(config, data=data)
+    assert_agree(simulation.model(simulation.init()).logits(images), c2.load(tmp_path).logits(images))
+    assert simulation.evaluate(play(simulation, 2))["test_within_task"]["accuracy"][-1] >= 80
+
+
 def test_a_continuation_keeps_the_slots_and_heads_of_earlier_tasks(recorded):
     config = recorded_config(origin__workdir=str(recorded.workdir), scenario__phases=1, scenario__clients=4, seed=5)
     simulation = simulate(config, data=[colours(), colours(seed=1)])

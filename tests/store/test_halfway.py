@@ -46,12 +46,8 @@ def test_its_records_replay_and_its_kept_round_forks(name, tmp_path):
     assert_agree(logits_of(tmp_path / "fork", case), np.load(workdir / "logits.npz")["final"])
 
 
-def test_a_users_run_opens_after_its_name_has_gone_to_a_built_in(tmp_path, monkeypatch):
+def test_a_users_run_opens_after_its_name_has_gone_to_a_built_in(tmp_path):
     case, workdir = CASES["own_method"], unpack("own_method", tmp_path)
-    linear = c2.methods.find("linear")
-    for module in ("methods", "methods.registry"):
-        monkeypatch.setattr(f"c2prompt_jax.{module}.NAMES", (*c2.methods.NAMES, "ewc"))
-    monkeypatch.setattr("c2prompt_jax.methods.registry._built_in", lambda name: linear)
     with pytest.raises(c2.C2PromptError, match="your own method ewc, not the built-in"):
         c2.load(workdir)
     assert c2.methods.find(c2.methods.register(case.method).Settings.name) is case.method

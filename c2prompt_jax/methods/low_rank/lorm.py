@@ -68,7 +68,7 @@ def merge_down(down: np.ndarray, downs: np.ndarray, diagonals: np.ndarray) -> np
 
 
 def merge_phases(lora: PyTree, diagonals: PyTree) -> PyTree:
-    """One LoRA from each phase's, [J, ...]. With diagonal Gram matrices, RegMean only scales the rows of each "down"."""
+    """One LoRA from each phase's, [J, ...]. With diagonal Gram matrices, RegMean only scales each "down"'s rows."""
     weights = jax.tree.map(lambda of_phases: shares(of_phases.T).T[..., None], diagonals)
     return Lora.summed({name: pair | {"down": weights[name] * pair["down"]} for name, pair in lora.items()})
 
