@@ -1,4 +1,4 @@
-"""The prompting and frozen methods' traffic and parameters at the size of `imagenet_r`, counted on shapes without training."""
+"""The traffic and parameters of the prompting and frozen methods at the size of `imagenet_r`, counted on shapes."""
 
 import argparse
 from pathlib import Path

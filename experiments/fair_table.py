@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from run import RESULTS, cut_down, keep, results_of
+from run import results_of
 
 import c2prompt_jax as c2
 from c2prompt_jax.config import flatten
@@ -37,16 +37,9 @@ def tests_after(benchmark: str, trials: Grid, results: list[dict]) -> Grid:
 
 
 def fill_row(benchmark: str, trials: Grid, workdir: str) -> None:
-    results = []
-    for cell in plan_cells([trials], workdir):
-        print(cell.workdir.name, flush=True)
-        results.append(results_of(cell))
-        keep("fair_trials", cell, results[-1])
+    results = [results_of("fair_trials", cell) for cell in plan_cells([trials], workdir)]
     for cell in plan_cells([tests_after(benchmark, trials, results)], workdir):
-        print(cell.workdir.name, flush=True)
-        # Not from another sweep's results, which may lack the score within the task.
-        if not (RESULTS / "fair_table" / cell.workdir.name).exists():
-            keep("fair_table", cell, cut_down(c2.run(cell.config, cell.workdir).report))
+        results_of("fair_table", cell)
 
 
 if __name__ == "__main__":

@@ -23,16 +23,23 @@ def cut_down(results: dict) -> dict:
     return results | {"config": config | {"data": data, "runtime": {}}, "matrices": {}}
 
 
-def results_of(cell: Cell) -> dict:
+def from_another_sweep(cell: Cell) -> dict | None:
     """A run that two sweeps have in common is made once. A folder's name ends in a digest of its config."""
-    for file in RESULTS.glob(f"*/*-{cell.workdir.name.rpartition('-')[2]}/results.json"):
-        return json.loads(file.read_bytes())
-    return cut_down(c2.run(cell.config, cell.workdir).report)
+    for file in sorted(RESULTS.glob(f"*/*-{cell.workdir.name.rpartition('-')[2]}/results.json")):
+        results = json.loads(file.read_bytes())
+        if results["task_known"] or "within_task" in results:
+            return results
+    return None
 
 
-def keep(sweep: str, cell: Cell, results: dict) -> None:
-    with atomically(RESULTS / sweep / cell.workdir.name / "results.json") as partial:
-        partial.write_text(json.dumps(results, separators=(",", ":")) + "\n")
+def results_of(sweep: str, cell: Cell) -> dict:
+    print(cell.workdir.name, flush=True)
+    file = RESULTS / sweep / cell.workdir.name / "results.json"
+    if not file.exists():
+        results = from_another_sweep(cell) or cut_down(c2.run(cell.config, cell.workdir).report)
+        with atomically(file) as partial:
+            partial.write_text(json.dumps(results, separators=(",", ":")) + "\n")
+    return json.loads(file.read_bytes())
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -44,8 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
     for file in flags.files:
         grids = [replace(grid, fields={**grid.fields, "data.path": flags.data}) for grid in read_grids(file)]
         for cell in plan_cells(grids, flags.workdir):
-            print(cell.workdir.name, flush=True)
-            keep(file.stem, cell, results_of(cell))
+            results_of(file.stem, cell)
 
 
 if __name__ == "__main__":

@@ -26,8 +26,8 @@ def _lines(data: PreparedData, guesses: list[Predictions]) -> Iterator[tuple[obj
     images, labels = data.store.names, data.catalogue.labels
     classes = np.array([spreadsheet_text(readable(name)) for name in data.catalogue.class_names], object)
     trained = [("train", task, client, rows, None, None) for task, client, rows, *_ in data.plan.holdings]
-    for split, task, client, rows, given, task_free, *_ in [*trained, *guesses]:
-        columns = labels[rows], given, task_free
-        named = ([None] * len(rows) if each is None else classes[each] for each in columns)
+    scored = [(each.split, each.task, each.client, each.rows, each.classes, each.task_free) for each in guesses]
+    for split, task, client, rows, *given in [*trained, *scored]:
+        named = ([None] * len(rows) if each is None else classes[each] for each in (labels[rows], *given))
         for row, *names in zip(rows.tolist(), *named, strict=True):
             yield spreadsheet_text(readable(images[row])), split, task, client, *names, FORMAT
