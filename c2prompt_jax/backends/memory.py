@@ -10,7 +10,7 @@ import numpy as np
 from c2prompt_jax.base.arrays import PyTree, for_each, take
 from c2prompt_jax.base.errors import C2PromptError, unknown
 from c2prompt_jax.methods.interface import Method
-from c2prompt_jax.methods.markers import Drawn, Keep, Memory, PerPhase, Rows
+from c2prompt_jax.methods.markers import AtClient, Drawn, Keep, Memory, PerPhase, Rows
 from c2prompt_jax.methods.requests import Backend, Evaluate, Reply, Request, Send, Trained
 
 Entries = dict[str, PyTree]  # By name, with the client axis first.
@@ -57,14 +57,14 @@ class WithMemory:
     def _shared_value(self, leaf: Any) -> PyTree:
         if isinstance(leaf, Memory):
             raise C2PromptError(f"Memory({leaf.name!r}) differs between clients, so give it in `own` or `params`.")
-        if isinstance(leaf, Rows | PerPhase):
+        if isinstance(leaf, Rows | PerPhase | AtClient):
             return jax.tree.map(self._shared_value, leaf.table if isinstance(leaf, Rows) else leaf.value)
         return leaf.draw() if isinstance(leaf, Drawn) else leaf
 
     def _own_value(self, leaf: Any, who: np.ndarray) -> PyTree:
         if isinstance(leaf, Memory):
             return _entry(self.entries, leaf.name)
-        if isinstance(leaf, PerPhase):
+        if isinstance(leaf, PerPhase | AtClient):
             return jax.tree.map(lambda inner: self._own_value(inner, who), leaf.value)
         if isinstance(leaf, Rows):
             return for_each(len(who), leaf.table)

@@ -11,7 +11,7 @@ from c2prompt_jax.aggregation import Rule
 from c2prompt_jax.aggregation.interface import prompts_and_head
 from c2prompt_jax.backends.journal import Journal
 from c2prompt_jax.base.arrays import PyTree
-from c2prompt_jax.methods.markers import Drawn, Memory, PerPhase, Rows, Symmetric, is_marked_result
+from c2prompt_jax.methods.markers import AtClient, Drawn, Memory, PerPhase, Rows, Symmetric, is_marked_result
 from c2prompt_jax.methods.requests import Backend, Mapped, Minimise, Pool, Reply, Request, Send, Trained, is_training
 
 _RANGE_BYTES = 8  # The least and the largest value of a quantised array.
@@ -54,7 +54,7 @@ class Metered:
             elif isinstance(leaf, Rows):
                 needed = np.broadcast_to(leaf.needed, (len(who), np.shape(leaf.needed)[-1]))
                 total += int(needed[who].sum()) * _size(unsent(leaf.table), 1)
-            elif not isinstance(leaf, Memory | Drawn):
+            elif not isinstance(leaf, Memory | AtClient | Drawn):
                 total += int(who.sum()) * _size(leaf, client_axes)
         return total
 

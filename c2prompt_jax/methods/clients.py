@@ -113,10 +113,11 @@ class Clients:
         *,
         augment: bool = True,
         keep: Keep | None = None,
+        arriving: bool = False,
     ) -> Mapped:
         """The results [B, ...] of `function` for each of a client's images, always in the same order."""
-        options = {"function": as_pytree(function), "augment": augment, "keep": _as_keep(keep, _keep_result)}
-        mapped: Mapped = self._ask(Map, purpose, who, own=own, **options)
+        options = {"function": as_pytree(function), "augment": augment, "arriving": arriving}
+        mapped: Mapped = self._ask(Map, purpose, who, own=own, keep=_as_keep(keep, _keep_result), **options)
         return mapped
 
     def minimise(

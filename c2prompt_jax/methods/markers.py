@@ -48,6 +48,13 @@ class PerPhase:
 
 
 @dataclass(frozen=True, eq=False)
+class AtClient:
+    """A value that clients have already, such as another backbone, so that it is not sent."""
+
+    value: PyTree
+
+
+@dataclass(frozen=True, eq=False)
 class Drawn:
     """Gaussian noise that clients draw for themselves. With `positions` [K], each client's differs."""
 
@@ -61,7 +68,7 @@ class Drawn:
         return random_for(self.seed, self.purpose, *position).normal(0, self.std, self.shape).astype(np.float32)
 
 
-MARKERS = (Memory, Rows, PerPhase, Drawn)
+MARKERS = (Memory, Rows, PerPhase, AtClient, Drawn)
 
 
 @pytree

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 import jax
 
-from c2prompt_jax.base.arrays import Array, PyTree, shares
+from c2prompt_jax.base.arrays import Array, PyTree, pytree, shares
 from c2prompt_jax.base.errors import C2PromptError
 
 if TYPE_CHECKING:
@@ -94,6 +94,34 @@ class Objective(ABC):
     def summarise(self, backbone: "Backbone", params: PyTree, own: PyTree, batch: Batch) -> PyTree:
         """Statistics of the trained model, to be summed over one more pass of the client's images."""
         raise C2PromptError(f"The clients are asked for a summary, but {type(self).__name__} defines no `summarise`.")
+
+
+@pytree
+class Wrapped(Objective):
+    """Another objective, for a subclass to change in part. `own` is a pair: that objective's, and the subclass's."""
+
+    inner: Objective
+
+    def terms(self, backbone: "Backbone", params: PyTree, own: PyTree, batch: Batch) -> tuple[dict[str, Array], PyTree]:
+        return self.inner.terms(backbone, params, own[0], batch)
+
+    def weights(self, own: PyTree, labels: Array, mask: Array) -> dict[str, Array]:
+        return self.inner.weights(own[0], labels, mask)
+
+    def combine(self, own: PyTree, totals: dict[str, Array]) -> dict[str, Array] | None:
+        return self.inner.combine(own[0], totals)
+
+    def logits(self, backbone: "Backbone", params: PyTree, own: PyTree, batch: Batch) -> Array:
+        return self.inner.logits(backbone, params, own[0], batch)
+
+    def teach(self, backbone: "Backbone", start: PyTree, own: PyTree, batch: Batch) -> Array | None:
+        return self.inner.teach(backbone, start, own[0], batch)
+
+    def after_step(self, params: PyTree, own: PyTree) -> PyTree:
+        return self.inner.after_step(params, own[0])
+
+    def summarise(self, backbone: "Backbone", params: PyTree, own: PyTree, batch: Batch) -> PyTree:
+        return self.inner.summarise(backbone, params, own[0], batch)
 
 
 def mean_weights(mask: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 
+import c2prompt_jax as c2
 from c2prompt_jax import methods
 from c2prompt_jax.methods.parts.encoders import Adapters, FrozenFeature, Prefix
 from c2prompt_jax.methods.parts.tuning import TaskLoss, Tuning, TuningSettings
@@ -116,3 +117,20 @@ def test_stsa_is_ridge_if_its_adapters_stay_at_zero():
     ridge, still, adapted = (engine.model(play(engine, 4)).logits(colours().images[::17]) for engine in engines)
     assert_agree(still, ridge, 1e-3)
     assert np.abs(adapted - ridge).max() > 0.01
+
+
+@pytest.mark.parametrize(("changed", "reviewers"), [(1, 1), (2, 1), (2, 2), (3, 2), (3, 5)])
+def test_no_client_of_cfed_only_reviews(changed, reviewers):
+    engine = engine_of("cfed", method__reviewers=reviewers)
+    state, now = {"old": np.arange(3)[:, None] < np.full(6, changed)}, engine.timeline.round(2)
+    turns = np.array([engine.server.method.reviewers(state, now._replace(in_phase=number)) for number in range(6)])
+    assert not (turns[1:] & turns[:-1]).any()
+    assert turns.any(0).tolist() == [client < changed for client in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("method", "field", "value"), [("fedavg", "train__patch_dropout", 0.5), ("target", "method__warmup_rounds", 3)]
+)
+def test_a_setting_that_would_do_nothing_is_refused(method, field, value):
+    with pytest.raises(c2.C2PromptError, match=field.replace("__", ".")):
+        engine_of(method, method__first_block=0, **{field: value})

@@ -69,3 +69,10 @@ def test_exemplars_are_reported_and_reach_neither_the_server_nor_an_export(tmp_p
     assert (few, many) == ({"exemplars": 9 * (4 * 32 + 8)}, {"exemplars": 90 * (4 * 32 + 8)})
     assert sizes == same_sizes and sizes[2] > 0
     assert "MB kept" in c2.report(tmp_path / "90").tables()
+
+
+def test_the_central_client_keeps_no_image_twice():
+    fields = {"scenario__phases": 3, "federation__mode": "central", "method__exemplars": 200}
+    kept = play(engine_of("glfc", scenario="overlapping", **fields), 5).clients["exemplars"]
+    queries = kept.query[0][np.isfinite(kept.priorities[0])]
+    assert len(np.unique(queries, axis=0)) == len(queries) > 20

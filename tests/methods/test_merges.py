@@ -55,8 +55,19 @@ def mean_by_images(engine, updates, *path):
     return np.average(updates, axis=0, weights=engine.timeline.round(0).class_counts.sum(1))
 
 
+def test_regmean_merges_each_row_of_the_head_over_the_clients_that_train_it():
+    engine, merged, models, updates = first_round("regmean", "overlapping")
+    features = [inputs_of(engine, model, client)["head"] for client, model in enumerate(models)]
+    for label in range(6):
+        if owners := [client for client in range(3) if label in images_of(engine, client)[2]]:
+            rows = [updates[client]["head"]["weight"][label][:, None] for client in owners]
+            expected = least_squares([features[client] for client in owners], rows, 0.5)
+            assert_agree(merged["head"]["weight"][label], expected[:, 0], 1e-3)
+
+
 def test_fedavg_averages_each_row_of_the_head_over_the_clients_that_train_it():
-    engine, merged, _, updates = first_round("fedavg", "overlapping")
+    """The weight decay moves every row at every client."""
+    engine, merged, _, updates = first_round("fedavg", "overlapping", train__weight_decay=0.1)
     path = "encoder", "blocks", "expand", "kernel"
     assert_agree(merged["encoder"]["blocks"]["expand"]["kernel"], mean_by_images(engine, updates, *path), 1e-3)
     holders = [[label in images_of(engine, client)[2] for client in range(3)] for label in range(6)]

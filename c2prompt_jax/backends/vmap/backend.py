@@ -134,7 +134,7 @@ def _pool(job: Job, request: Pool) -> PyTree:
 
 
 def _map(job: Job, request: Map) -> Mapped:
-    images = request.now.class_counts.sum(1) * request.who
+    images = np.array([job.image_count(client) for client in range(len(request.who))])
     fold, values, mask = job.devices.put(Fold(request.function)), None, np.arange(images.max()) < images[:, None]
     for chunk, client, segments in job.chunks(job.execution.lanes):
         for segment, feed in segments:

@@ -56,6 +56,9 @@ class Job:
     def step_count(self, client: int) -> int:
         return len(self.schedules[client][0].positions) if client in self.schedules else 0
 
+    def image_count(self, client: int) -> int:
+        return int(self.schedules[client][0].positions.max()) + 1 if client in self.schedules else 0
+
     def chunks(self, lanes: int) -> Iterator[tuple[np.ndarray, Client, Segments]]:
         """Each chunk [row, lane], its clients' values on the devices, and its segments."""
         chunks = chunks_of({client: self.step_count(client) for client in self.schedules}, self.devices.rows, lanes)

@@ -80,7 +80,7 @@ class RetrievingPredictor(Predictor):
         else:
             by_class = cosines[:, task]
             logits = self._logits(backbone, hidden, task)[:, self.classes[task]]
-        sharpened = by_class * self.in_use.any(1).sum()
+        sharpened = by_class * self.in_use.any(1).sum()  # By the number of started tasks.
         return jnp.logaddexp(
             jax.nn.log_softmax(jnp.where(by_class > -1e30, logits, -1e30)), jax.nn.log_softmax(sharpened)
         )

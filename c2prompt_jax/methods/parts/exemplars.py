@@ -67,7 +67,7 @@ def keep_exemplars(clients: Clients, name: str, who: np.ndarray | None = None) -
 
 def herd_exemplars(clients: Clients, name: str, who: np.ndarray | None = None) -> None:
     """Like `keep_exemplars`, but each class keeps the images that `herding_ranks` puts first by their queries."""
-    clients.map("exemplars", _offered, Memory(name), who, augment=False, keep=Keep(name, _add_herded))
+    clients.map("exemplars", _offered, Memory(name), who, augment=False, keep=Keep(name, _add_herded), arriving=True)
 
 
 @partial(jax.jit, static_argnums=3)

@@ -43,7 +43,7 @@ class Past(NamedTuple):
     old: Array  # [C] the classes of its earlier tasks
     current: Array  # [C] those of its task
     exemplars: Any  # Its `Exemplars`, if the method keeps any.
-    others: PyTree = None
+    extra: PyTree = None
 
     @property
     def known(self) -> Array:
@@ -88,13 +88,13 @@ class Rehearsal(Tuning):
         state: State,
         now: Round,
         clients: Clients,
-        others: PyTree = None,
+        extra: PyTree = None,
         further_params: dict[str, PyTree] | None = None,
         summarise: bool = False,
     ) -> Uploads:
-        """`others` join each client's `Past`, and `further_params` its model. Both have the client axis first."""
+        """`extra` joins each client's `Past`, and `further_params` its model. Both have the client axis first."""
         memory = Memory("exemplars") if self.keeps_exemplars else None
-        own = Past(state["old"], jnp.asarray(self.task_classes(now)), memory, others)
+        own = Past(state["old"], jnp.asarray(self.task_classes(now)), memory, extra)
         params = for_each_client(self.federation, state["model"]) | (further_params or {})
         trained = clients.minimise("training", objective, params, self.recipe, own, summarise=summarise)
         return uploads_of(trained, params, self.federation, now)._replace(statistics=trained.tally)

@@ -2,16 +2,19 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
 from c2prompt_jax.aggregation import Uploads
-from c2prompt_jax.base.arrays import PyTree
+from c2prompt_jax.base.arrays import PyTree, for_each, pytree, where_rows
+from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.schema import Index, Positive
 from c2prompt_jax.methods.clients import Clients
-from c2prompt_jax.methods.objective import Objective
+from c2prompt_jax.methods.context import Federation
+from c2prompt_jax.methods.markers import AtClient
+from c2prompt_jax.methods.objective import Objective, Wrapped
 from c2prompt_jax.methods.parts.encoders import TunedWeights, blocks_from
 from c2prompt_jax.methods.parts.heads import Heads
 from c2prompt_jax.methods.parts.tuning import Model, State, Tuning, TuningSettings
@@ -25,8 +28,25 @@ class WholeModelSettings(TuningSettings):
     first_block: Index = 0
 
 
+@pytree
+class OnlyOwnRows(Wrapped):
+    """Undoes what a penalty or weight decay does to the rows of the head that a client does not train."""
+
+    def after_step(self, params: Model, own: PyTree) -> Model:
+        (trains_row, received), stepped = own[1], self.inner.after_step(params, own[0])
+        return dict(stepped, head=where_rows(trains_row, stepped["head"], received))
+
+
 class WholeModel(Tuning):
     config_defaults: ClassVar = {"train.learning_rate": 3e-4}
+
+    def __init__(self, settings: Any, federation: Federation) -> None:
+        super().__init__(settings, federation)
+        if federation.train.patch_dropout and self.encoder.reads_pixels:
+            raise C2PromptError(
+                "train.patch_dropout drops the tokens of a frozen embedding, and this method tunes the embedding. "
+                "Set it to 0, or set method.first_block to 1 or more."
+            )
 
     @abstractmethod
     def play_round(self, state: State, now: Round, clients: Clients) -> State:
@@ -56,15 +76,17 @@ class WholeModel(Tuning):
         `further_rows` [C] are the rows of the head that all clients train, besides those of their tasks.
         """
         weights = now.class_counts.sum(1) if weights is None else weights
-        trained = clients.average("training", objective, model, self.recipe, weights=weights, summarise=summarise)
-        weights = weights * clients.answered
-        head = self.undiluted(model["head"], trained.params["head"], weights, self.task_classes(now) | further_rows)
+        trains_row = self.task_classes(now) | further_rows
+        own = None, AtClient((trains_row, for_each(len(weights), model["head"])))
+        options: dict[str, Any] = {"weights": weights, "summarise": summarise}
+        trained = clients.average("training", OnlyOwnRows(objective), model, self.recipe, own, **options)
+        head = _undiluted(model["head"], trained.params["head"], weights * clients.answered, trains_row)
         return trained.params | {"head": head}, trained.tally
 
-    @staticmethod
-    def undiluted(before: Heads, mean: Heads, weights: np.ndarray, trains_row: np.ndarray) -> Heads:
-        """From a head's `mean` over all clients, each row's mean over those that `trains_row` [K, C] marks."""
-        of_row = weights @ trains_row
-        factors = np.divide(weights.sum(), of_row, out=np.zeros(len(of_row)), where=of_row > 0).astype(np.float32)
-        head: Heads = jax.tree.map(lambda old, new: old + (factors * (new - old).T).T, before, mean)
-        return head
+
+def _undiluted(before: Heads, mean: Heads, weights: np.ndarray, trains_row: np.ndarray) -> Heads:
+    """From a head's `mean` over all clients, each row's mean over those that `trains_row` [K, C] marks."""
+    of_row = weights @ trains_row
+    factors = np.divide(weights.sum(), of_row, out=np.zeros(len(of_row)), where=of_row > 0).astype(np.float32)
+    head: Heads = jax.tree.map(lambda old, new: old + (factors * (new - old).T).T, before, mean)
+    return head

@@ -30,7 +30,7 @@ class Settings(RehearsalSettings):
 
 @pytree
 class DividedLoss(ModelLoss):
-    """`own.others` says whether the client reviews."""
+    """`own.extra` says whether the client reviews."""
 
     teacher: PyTree
     weight: float
@@ -41,7 +41,7 @@ class DividedLoss(ModelLoss):
         student, teacher = (replay_logits(self.encoder, backbone, model, replayed) for model in (params, self.teacher))
         review = self.weight * losses.soft_cross_entropy(student, teacher, own.old, self.temperature) * replayed.mask
         learning = losses.cross_entropy(logits, batch.real_labels, own.known)
-        return {"cross_entropy": jnp.where(own.others, 0, learning), "review": jnp.where(own.others, review, 0)}, None
+        return {"cross_entropy": jnp.where(own.extra, 0, learning), "review": jnp.where(own.extra, review, 0)}, None
 
 
 class Cfed(WithTeacher, Rehearsal):
@@ -57,10 +57,12 @@ class Cfed(WithTeacher, Rehearsal):
         return state | {"model": self.store_model(state["model"], uploads, state["old"] | learned)}
 
     def reviewers(self, state: State, now: Round) -> np.ndarray:
-        """Boolean [K], drawn among the clients that changed tasks in this phase. One client always learns."""
-        able = np.flatnonzero(now.active & now.joining & np.any(state["old"], axis=1))
-        drawn = random_for(self.federation.seed, "reviewers", now.number).permutation(able)
-        return np.isin(np.arange(len(now.active)), drawn[: min(self.settings.reviewers, now.active.sum() - 1)])
+        """Boolean [K]. The clients that changed tasks in this phase take turns, at most in every other round."""
+        able, count = np.flatnonzero(now.active & now.joining & np.any(state["old"], axis=1)), self.settings.reviewers
+        nobody = np.full(max(0, 2 * min(count, len(able)) - len(able)), -1)
+        queue = np.concatenate([nobody, random_for(self.federation.seed, "reviewers", now.phase).permutation(able)])
+        turn = min(count, len(able))
+        return np.isin(np.arange(len(now.active)), np.roll(queue, -now.in_phase * turn)[:turn])
 
 
 build = Cfed

@@ -67,7 +67,7 @@ def transferred(attention: Array, sources: Array, knowledge: Array) -> Array:
 
 @pytree
 class DecomposedLoss(ModelLoss):
-    """`own.others` marks, among all tasks, the "sources" of the client's task and the client's "ended" ones."""
+    """`own.extra` marks, among all tasks, the "sources" of the client's task and the client's "ended" ones."""
 
     knowledge: PyTree  # [T, E, L, D] each ended task's A, as it ended
     ended: PyTree  # Their "mask" [T, E, D], and the "last" value of B ⊙ σ(m) + A.
@@ -76,7 +76,7 @@ class DecomposedLoss(ModelLoss):
     def composed(self, params: PyTree, own: Past) -> PyTree:
         task = params["task"]
         prefix = masked(self.settings, params["encoder"], task["mask"]) + task["adaptive"]
-        return params | {"encoder": prefix + transferred(task["attention"], own.others["sources"], self.knowledge)}
+        return params | {"encoder": prefix + transferred(task["attention"], own.extra["sources"], self.knowledge)}
 
     def logits(self, backbone: "Backbone", params: PyTree, own: Past, batch: Batch) -> Array:
         return super().logits(backbone, self.composed(params, own), own, batch)
@@ -94,7 +94,7 @@ class DecomposedLoss(ModelLoss):
             cost = settings.sparsity_weight * abs(adaptive) + settings.drift_weight / 2 * jnp.square(
                 shortfall - adaptive
             )
-            penalties["drift"] = jnp.sum(cost.sum((1, 2, 3)), where=own.others["ended"])
+            penalties["drift"] = jnp.sum(cost.sum((1, 2, 3)), where=own.extra["ended"])
         return {
             "cross_entropy": losses.cross_entropy(logits, batch.real_labels, own.known),
             "replay": jnp.where(replayed.mask, settings.replay_weight * replay, 0),

@@ -1,13 +1,14 @@
 """TARGET (Zhang et al., ICCV 2023): the server synthesises images from the old model, and clients distil it on them."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from c2prompt_jax.base.arrays import Array, PyTree, take
+from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.schema import NonNegative, Positive
 from c2prompt_jax.equations import losses
 from c2prompt_jax.methods import STATIC, Batch, Clients, PerPhase, Round, apply_head, on_server, pytree
@@ -45,6 +46,14 @@ class SyntheticReplayLoss(ModelLoss):
 
 class Target(WholeModel):
     Settings = Settings
+
+    @classmethod
+    def refuse_conflicts(cls, settings: Any) -> None:
+        if settings.warmup_rounds >= settings.synthesis_rounds:
+            raise C2PromptError(
+                f"method.warmup_rounds is {settings.warmup_rounds} of {settings.synthesis_rounds} "
+                "method.synthesis_rounds, which leaves none for the student. Lower it."
+            )
 
     def init(self) -> State:
         count, federation = self.settings.synthesis_rounds * self.settings.synthesis_batch, self.federation
