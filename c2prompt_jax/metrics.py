@@ -1,5 +1,6 @@
 """The public metrics."""
 
+from c2prompt_jax.equations.detection import auroc, fpr95
 from c2prompt_jax.equations.metrics import summarize
 
-__all__ = ["summarize"]
+__all__ = ["auroc", "fpr95", "summarize"]

@@ -33,6 +33,11 @@ _SMALL = {
     "exemplars": 9,
     "random_features": 0,
     "regulariser": None,
+    "projector_widths": (9, 5),
+    "discriminator_width": 5,
+    "prototype_width": 11,
+    "public_images": 13,
+    "publishes_unlabelled": True,
     **QUICK_SYNTHESIS,
 }
 

@@ -11,8 +11,10 @@ from c2prompt_jax.aggregation.averaging import (
     mix,
     server_optimizer,
 )
+from c2prompt_jax.aggregation.client_drift import moon, scaffold
 from c2prompt_jax.aggregation.client_side import ask, class_sums, fedprox, fisher, penalise, proximal
 from c2prompt_jax.aggregation.combinators import blend, chain, schedule, with_heads
+from c2prompt_jax.aggregation.generalization import generalization_adjustment
 from c2prompt_jax.aggregation.interface import ClientModel, Rule, Uploads, apply, initial_state
 from c2prompt_jax.aggregation.robust import krum, median, trimmed_mean
 from c2prompt_jax.aggregation.updates import add_noise, clip, quantise
@@ -38,15 +40,18 @@ __all__ = [
     "fedprox",
     "fedyogi",
     "fisher",
+    "generalization_adjustment",
     "initial_state",
     "keep_own",
     "krum",
     "matched",
     "median",
     "mix",
+    "moon",
     "penalise",
     "proximal",
     "quantise",
+    "scaffold",
     "schedule",
     "server_optimizer",
     "trimmed_mean",

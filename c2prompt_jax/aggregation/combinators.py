@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from c2prompt_jax.aggregation.built_in import built_in
 from c2prompt_jax.aggregation.interface import (
     Aggregator,
+    ClientMemory,
     ClientModel,
     Diagnostics,
     OnClient,
@@ -86,11 +87,17 @@ def schedule(rules: Mapping[int, Aggregator]) -> Rule:
 
         return gated
 
-    links = [as_rule(rules[first]) for first in firsts]
-    links = [
-        replace(link, penalties={name: while_due(index, penalty) for name, penalty in link.penalties.items()})
-        for index, link in enumerate(links)
-    ]
+    def gated_link(index: int, link: Rule) -> Rule:
+        def kept_while_due(memory: ClientMemory) -> ClientMemory:
+            return replace(
+                memory, is_due=lambda number: bisect_right(firsts, number) == index + 1 and memory.is_due(number)
+            )
+
+        penalties = {name: while_due(index, penalty) for name, penalty in link.penalties.items()}
+        memories = {name: kept_while_due(memory) for name, memory in link.memories.items()}
+        return replace(link, penalties=penalties, memories=memories)
+
+    links = [gated_link(index, as_rule(rules[first])) for index, first in enumerate(firsts)]
 
     def update(uploads: Uploads, states: list[PyTree], key: Array) -> Step:
         chosen, next_states, diagnostics = (uploads.prompts, uploads.heads), [], []
@@ -126,6 +133,9 @@ def _joined(links: list[Rule], update: Callable[..., Step], bits: Callable[[int]
     for name, request in (item for link in links for item in link.requests.items()):
         if requests.setdefault(name, request) is not request:
             raise C2PromptError(f"Two rules ask clients for different things under the name {name!r}. Rename one.")
+    memories: dict[str, ClientMemory] = {}
+    for name, memory in (item for link in links for item in link.memories.items()):
+        memories[name] = _due_with_either(memories[name], memory) if name in memories else memory
     return Rule(
         lambda uploads: [initial_state(link, uploads) for link in links],
         update,
@@ -134,7 +144,13 @@ def _joined(links: list[Rule], update: Callable[..., Step], bits: Callable[[int]
         reads_histograms=any(link.reads_histograms for link in links),
         on_client=all(link.on_client for link in links),
         bits=bits,
+        needs_one_model=any(link.needs_one_model for link in links),
+        memories=memories,
     )
+
+
+def _due_with_either(first: ClientMemory, second: ClientMemory) -> ClientMemory:
+    return replace(first, is_due=lambda number: first.is_due(number) or second.is_due(number))
 
 
 def _merged(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

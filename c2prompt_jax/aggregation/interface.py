@@ -71,6 +71,9 @@ class ClientModel:
         prompts, previous, head: As in `Uploads`. In a penalty they are those of the current step.
         round: As in `Uploads`.
         classes: The real class of each of the task's labels, one-hot [label, real class].
+        previous_head: The head as the round started.
+        progress: The share of the phase's rounds that came before this one.
+        memory, means: By name, the client's entries for a built-in rule, and the means of all clients' entries.
     """
 
     prompts: PyTree
@@ -78,11 +81,54 @@ class ClientModel:
     head: PyTree
     round: Array
     classes: Array
-    _forward: Callable[[PyTree, Any], Array]
+    _forward: Callable[..., Array]  # Of prompts, a batch and perhaps another head.
+    previous_head: PyTree = None
+    progress: Array | float = 0.0
+    memory: Mapping[str, PyTree] = field(default_factory=dict)
+    means: Mapping[str, PyTree] = field(default_factory=dict)
 
-    def logits(self, batch: Any, prompts: PyTree = None) -> Array:
-        """[image, label], under the model's own prompts or the given ones. A label not in use gets -1e30."""
-        return jnp.where(batch.class_mask, self._forward(self.prompts if prompts is None else prompts, batch), -1e30)
+    def logits(self, batch: Any, prompts: PyTree = None, head: PyTree = None) -> Array:
+        """[image, label], under the model's own prompts and head or the given ones. A label not in use gets -1e30."""
+        heads = () if head is None else (head,)
+        logits = self._forward(self.prompts if prompts is None else prompts, batch, *heads)
+        return jnp.where(batch.class_mask, logits, -1e30)
+
+    def features(self, batch: Any, prompts: PyTree = None) -> Array:
+        """[image, width]: what the head reads, under the model's own prompts or the given ones."""
+        if not (isinstance(self.head, dict) and self.head.keys() == {"weight", "bias"}):
+            raise C2PromptError(
+                "This rule reads the features under a linear head, so it needs a method that trains prompts or LoRA "
+                "and such a head, as fed_lora and fed_coda do."
+            )
+        width = self.head["weight"].shape[-1]
+        identity = {"weight": jnp.eye(width), "bias": jnp.zeros(width)}
+        return self._forward(self.prompts if prompts is None else prompts, batch, identity)
+
+
+class LocalTraining(NamedTuple):
+    """One client's round. Each field is a pair of prompts and head."""
+
+    received: PyTree
+    trained: PyTree
+    step_sizes: PyTree  # Each leaf's learning rate, times the number of steps.
+
+
+@dataclass(frozen=True)
+class ClientMemory:
+    """An entry that each client keeps for a rule, between the rounds of a phase.
+
+    Attributes:
+        init: From a pair of prompts and head to the first entry.
+        update: From the entry, the clients' mean or None, and a `LocalTraining` to the next entry.
+        shares_mean: Whether clients send the changes of their entries, and are sent the mean of all entries.
+        is_due: Whether the rule applies in a round.
+    """
+
+    init: Callable[[PyTree], PyTree]
+    update: Callable[[PyTree, PyTree, LocalTraining], PyTree]
+    shares_mean: bool = False
+    needs_plain_sgd: bool = False
+    is_due: Callable[[int], bool] = lambda round_number: True
 
 
 OnClient = Callable[[ClientModel, Any], PyTree]
@@ -106,6 +152,8 @@ class Rule:
         reads_histograms: If not, clients do not send them.
         on_client: Whether it only changes each client's own upload, so that the client could do it.
         bits: From a round to the bits in which a value of `prompts` is sent up.
+        needs_one_model: Whether to refuse clients that start from different prompts, or have different classes.
+        memories: What a built-in rule has the clients remember.
 
     >>> def update(uploads, rounds, key):
     ...     return uploads.prompts, rounds + 1, {"rounds": rounds + 1}
@@ -120,6 +168,8 @@ class Rule:
     reads_histograms: bool = field(default=True, kw_only=True)
     on_client: bool = field(default=False, kw_only=True)
     bits: Callable[[int], int] = field(default=_full_precision, kw_only=True)
+    needs_one_model: bool = field(default=False, kw_only=True)
+    memories: Mapping[str, ClientMemory] = field(default_factory=dict, kw_only=True)
     _recipe: Any = field(default=None, init=False, repr=False)  # Of a built-in: the call that made it.
 
 

@@ -31,13 +31,28 @@ class Weights:
     revision: str | None = None  # The Hub commit, for weights that came from there.
     folder: str | None = None  # The absolute path, for weights that were given as a folder.
     has_old_positions: bool = False  # Resized as the first release did, for a run that it stored.
+    by_client: tuple["Weights", ...] = ()  # Those of `backbone.by_client`.
+
+    def description(self) -> dict[str, Any]:
+        """What a stored run knows them by."""
+        others = {"by_client": [each.fingerprint for each in self.by_client]} if self.by_client else {}
+        return {"fingerprint": self.fingerprint, "revision": self.revision, "folder": self.folder, **others}
 
 
 def load_weights(settings: BackboneSettings, revision: str | None = None, trained_with: str | None = None) -> Weights:
-    """Loads `settings.name`: a folder, a Hub name, `random:tiny` or `random:vit_b16`.
+    """Loads `settings.name`: a folder, a Hub name, `random:tiny`, `random:small` or `random:vit_b16`.
 
     `trained_with` is the fingerprint that a stored run has, which tells how its position embeddings were resized.
     """
+    weights = _load(settings, revision, trained_with)
+    others = {
+        name: _load(BackboneSettings(name, settings.image_size))
+        for name in {*(settings.by_client or ())} - {settings.name}
+    }
+    return replace(weights, by_client=tuple(others.get(name, weights) for name in settings.by_client or ()))
+
+
+def _load(settings: BackboneSettings, revision: str | None = None, trained_with: str | None = None) -> Weights:
     name = settings.name
     if name.startswith("random:"):
         if name not in random.NAMES:

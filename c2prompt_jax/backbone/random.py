@@ -11,15 +11,16 @@ from c2prompt_jax.base.seeds import random_for
 
 _SHAPES: dict[str, dict[str, Any]] = {
     "random:tiny": {"width": 32, "depth": 8, "heads": 2, "mlp_width": 64},
+    "random:small": {"width": 48, "depth": 8, "heads": 3, "mlp_width": 80},
     "random:vit_b16": {"width": 768, "depth": 12, "heads": 12, "mlp_width": 3072},
 }
 NAMES = tuple(_SHAPES)
 
 
 def random_architecture(name: str, image_size: int) -> Architecture:
-    """The tiny network cuts an image into a small grid, so that it suits any size and stays cheap."""
+    """The two little networks cut an image into a small grid, so that they suit any size and stay cheap."""
     grid = next(cells for cells in (4, 3, 2, 5, 7, 1) if image_size % cells == 0)
-    patch = image_size // grid if name == "random:tiny" else 16
+    patch = 16 if name == "random:vit_b16" else image_size // grid
     half: Any = (0.5, 0.5, 0.5)
     return Architecture(
         **_SHAPES[name], patch=patch, image_size=image_size, epsilon=1e-6, pixel_mean=half, pixel_std=half

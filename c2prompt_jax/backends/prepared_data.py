@@ -57,11 +57,18 @@ class PreparedData:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the pixels and labels of the images that the run uses, in the order in which it is given them."""
+        """Of the pixels and labels of the labelled images that the run uses, in the order in which it is given them."""
         digest = hashlib.sha256()
-        for rows in [*(holding.rows for holding in self.plan.holdings), *self.plan.tested]:
+        for rows in [*(holding.rows for holding in self.plan.labelled_holdings), *self.plan.tested]:
             digest.update(repr([self.store.digests(rows).tolist(), self.catalogue.labels[rows].tolist()]).encode())
         return digest.hexdigest()
+
+    @cached_property
+    def unlabelled_fingerprint(self) -> dict[str, str]:
+        """It is kept apart, so that a run which adapts to these images is paired with one that ignores them."""
+        rows = join([rows for _, rows in self.plan.unlabelled_holdings])
+        digest = hashlib.sha256(repr(self.store.digests(rows).tolist()).encode()).hexdigest()
+        return {"unlabelled": digest} if len(rows) else {}
 
     def followed_by(self, sequel: "PreparedData") -> "PreparedData":
         first_row = len(self.catalogue.labels)

@@ -64,7 +64,7 @@ class ShapesBackend:
         assert isinstance(request, OverImages)
         shapes = self._shapes(request.function, request.own)
         if isinstance(request, Map):
-            images = request.now.class_counts.sum(1) * request.who
+            images = request.now.images * request.who
             mask: Any = np.arange(max(1, images.max())) < images[:, None]
             return Mapped(jax.tree.map(lambda leaf: np.zeros(mask.shape + leaf.shape[1:], leaf.dtype), shapes), mask)
         return _zeros(shapes, () if isinstance(request, Pool) else (clients,))

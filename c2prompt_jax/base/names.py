@@ -9,8 +9,11 @@ METHOD_FOLDERS = {
     **dict.fromkeys(["fed_lora", "lorm", "pilora", "fed_mos", "stsa"], "low_rank"),
     **dict.fromkeys(["fedavg", "ewc", "lwf", "fisher_avg", "regmean", "ccvr", "fedproto", "target"], "whole_model"),
     **dict.fromkeys(["glfc", "fedweit", "cfed", "fedspace"], "replay"),
+    **dict.fromkeys(["kd3a", "fade", "fedema"], "unlabelled"),
+    **dict.fromkeys(["ditto", "fedmd", "fedproto_heterogeneous"], "personal"),
 }
 METHODS = tuple(METHOD_FOLDERS)
+RULE_ENTRY = "rule_"  # Starts the name of an entry that a rule, and not the method, keeps in a client's memory.
 
 _PACKAGE = Path(__file__).parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"

@@ -3,7 +3,18 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any, Literal
 
-from c2prompt_jax.base.schema import Constraint, Count, Epochs, Index, NonNegative, PartShare, Positive, Seed, Share
+from c2prompt_jax.base.schema import (
+    Constraint,
+    Count,
+    Epochs,
+    Index,
+    NonNegative,
+    PartShare,
+    Positive,
+    Probability,
+    Seed,
+    Share,
+)
 
 Range = Annotated[tuple[Positive, Positive], Constraint(lambda pair: pair[0] <= pair[1], "a low and a high value")]
 
@@ -40,6 +51,7 @@ class BackboneSettings:
     epsilon: Positive | None = None
     pixel_mean: tuple[float, float, float] | None = None
     pixel_std: tuple[Positive, Positive, Positive] | None = None
+    by_client: tuple[str, ...] | None = None
 
 
 class OwnOptimizer(str):
@@ -68,6 +80,7 @@ class TrainSettings:
     fixed_crops: Annotated[int, Constraint(lambda count: 2 <= count <= 64, "from 2 to 64")] | None = None
     query_view: Literal["training", "test"] = "training"
     patch_dropout: PartShare = 0.0
+    mixstyle: Probability = 0.0
 
     @property
     def has_fixed_crops(self) -> bool:
@@ -97,6 +110,9 @@ class FederationSettings:
     scaled_clients: tuple[Index, ...] = ()
     update_scale: float = 10.0
     broken_clients: tuple[Index, ...] = ()
+    backdoor_clients: tuple[Index, ...] = ()
+    backdoor_share: Probability = 0.5
+    backdoor_class: str | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +128,8 @@ class EvaluationSettings:
     task_free: bool = True
     references: bool = False
     test: bool = True
+    novelty: Literal["energy", "mahalanobis"] | None = None
+    known_share: Share = 0.95
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,8 @@ def _summarise(data: "PreparedData") -> None:
         counts = np.bincount(catalogue.labels[catalogue.rows(split)], minlength=len(names))
         if counts.any():
             say(f"  {split.name.lower()}: {counts.sum():,} images, {counts.min()} to {counts.max()} in a class")
+    if unlabelled := len(catalogue.rows(Split.UNLABELLED)):
+        say(f"  without labels: {unlabelled:,} images")
     show_tasks(data.timeline)
     trained, tested = (
         len(np.unique(np.concatenate(rows))) for rows in ([h.rows for h in data.plan.holdings], data.plan.tested)

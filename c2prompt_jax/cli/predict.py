@@ -13,9 +13,10 @@ from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.text import printable, spreadsheet_text
 from c2prompt_jax.cli.flags import Parser, add_model_flags, refuse_several_runs, run_code_of
 
+_UNKNOWN = "unknown"
 _PAGE = 16  # Images held at once.
 
-Prediction = tuple[str, list[tuple[str, float]]]
+Prediction = tuple[str, list[tuple[str, float | None]]]  # An unknown image has one class, and no probability.
 
 
 def main(arguments: list[str]) -> None:
@@ -27,6 +28,9 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--format", type=str.lower, choices=_WRITERS, default="text")
     parser.add_argument(
         "--client", type=int, help="whose model, under federation.mode=alone or a method that personalises"
+    )
+    parser.add_argument(
+        "--unknown", action="store_true", help='answer "unknown" for an image unlike the validation images of any class'
     )
     add_model_flags(parser)
     refuse_several_runs(arguments)
@@ -40,13 +44,15 @@ def main(arguments: list[str]) -> None:
     run_code_of(flags.config)
     model = c2.load(flags.model, backbone=flags.backbone, client=flags.client)
     model.logits([], flags.task)  # Refuses a wrong task before anything is printed.
-    _WRITERS[flags.format](_predictions(model, files, flags.task, flags.top, failures))
+    if flags.unknown:
+        model.is_unknown([])  # Likewise refuses a model without a threshold.
+    _WRITERS[flags.format](_predictions(model, files, flags.task, flags.top, flags.unknown, failures))
     if failures:
         raise C2PromptError("\n  ".join([f"{len(failures)} of {len(files)} images were skipped:", *failures]))
 
 
 def _predictions(
-    model: Any, files: Mapping[str, Callable[[], bytes]], task: int | None, top: int, failures: list[str]
+    model: Any, files: Mapping[str, Callable[[], bytes]], task: int | None, top: int, unknown: bool, failures: list[str]
 ) -> Iterator[Prediction]:
     from scipy.special import softmax
 
@@ -63,7 +69,12 @@ def _predictions(
                 images[name] = image
             except C2PromptError as error:
                 failures.append(str(error) if name in str(error) else f"Cannot read {name}: {error}.")
-        for name, logits in zip(images, model.logits(list(images.values()), task), strict=True):
+        page = list(images.values())
+        are_unknown = model.is_unknown(page) if unknown else [False] * len(page)
+        for name, logits, is_unknown in zip(images, model.logits(page, task), are_unknown, strict=True):
+            if is_unknown:
+                yield name, [(_UNKNOWN, None)]
+                continue
             best, probabilities = np.argsort(-logits, kind="stable")[:top], softmax(logits)
             yield (
                 name,
@@ -77,7 +88,8 @@ def _predictions(
 
 def _write_text(predictions: Iterator[Prediction]) -> None:
     for name, classes in predictions:
-        print(printable(f"{name}: " + ", ".join(f"{label} {probability:.1%}" for label, probability in classes)))
+        answers = (label if probability is None else f"{label} {probability:.1%}" for label, probability in classes)
+        print(printable(f"{name}: {', '.join(answers)}"))
 
 
 def _write_csv(predictions: Iterator[Prediction]) -> None:

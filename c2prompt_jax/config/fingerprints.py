@@ -32,6 +32,7 @@ from c2prompt_jax.config.rule_choice import RuleChoice
 from c2prompt_jax.methods.registry import is_users
 
 _PLAIN = (bool, int, float, complex, str, bytes, range, slice, Enum, PurePath, np.dtype)
+_LATER_RULE_FIELDS = ("needs_one_model", "memories")  # Stored fingerprints were taken without these.
 _RELEASED = json.loads(resources.files(__package__).joinpath("released_names.json").read_text())
 
 
@@ -79,7 +80,8 @@ def _describe(value: Any, above: tuple[Any, ...]) -> Any:
         return "cycle"
     describe = partial(_describe, above=(*above, value))
     if isinstance(value, Rule):
-        return describe(value._recipe or vars(value))
+        used = {name: item for name, item in vars(value).items() if item or name not in _LATER_RULE_FIELDS}
+        return describe(value._recipe or used)
     if isinstance(value, jax.core.Tracer):
         return "tracer"
     if isinstance(value, np.ndarray | np.generic | jax.Array):

@@ -11,6 +11,7 @@ class Split(IntEnum):
     TEST = 1
     VALIDATION = 2
     UNDECIDED = 3
+    UNLABELLED = 4  # A training image of a client or domain that has no labels. Its entry in `labels` means nothing.
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from c2prompt_jax.base.text import find_name
-from c2prompt_jax.data.catalogue import Catalogue
+from c2prompt_jax.data.catalogue import Catalogue, Split
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,11 @@ def without_classes(dataset: Dataset, unwanted: Sequence[str]) -> Dataset:
         keys.index(name) if name in keys else find_name(name, names, "class in data.exclude") for name in unwanted
     ]
     classes = np.setdiff1d(np.arange(len(names)), dropped)
-    rows: list[int] = np.flatnonzero(np.isin(catalogue.labels, classes)).tolist()
+    rows: list[int] = np.flatnonzero(
+        np.isin(catalogue.labels, classes) | (catalogue.splits == Split.UNLABELLED)
+    ).tolist()
     columns: Any = {name: value[rows] for name, value in vars(catalogue).items() if isinstance(value, np.ndarray)}
-    columns["labels"] = np.searchsorted(classes, columns["labels"])
+    columns["labels"] = np.searchsorted(classes, columns["labels"]).clip(max=len(classes) - 1)
     kept_names, kept_keys = (tuple(each[label] for label in classes if each) for each in (names, keys))
     catalogue = replace(catalogue, class_names=kept_names, class_keys=kept_keys or None, **columns)
     if isinstance(images, Encoded):

@@ -9,9 +9,10 @@ import numpy as np
 from c2prompt_jax.base.text import canonical, tidy
 from c2prompt_jax.data.catalogue import Catalogue
 from c2prompt_jax.data.decoding import Form
+from c2prompt_jax.data.stamped import StampedStore
 from c2prompt_jax.data.store import ImageStore
 
-Store = Union[ImageStore, "JoinedStore"]
+Store = Union[ImageStore, StampedStore, "JoinedStore"]
 
 
 def join_catalogues(first: Catalogue, second: Catalogue) -> tuple[Catalogue, np.ndarray]:

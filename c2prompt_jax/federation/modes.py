@@ -1,5 +1,6 @@
 """The three values of `federation.mode`: a federation, and the two bounds that it is measured between."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import compress
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 
 from c2prompt_jax import methods
+from c2prompt_jax.backbone.loading import Weights
 from c2prompt_jax.backbone.vit import Backbone
 from c2prompt_jax.backends.journal import Journal
 from c2prompt_jax.backends.memory import personalised
@@ -19,6 +21,7 @@ from c2prompt_jax.federation.server import Outcome, Server
 from c2prompt_jax.federation.state import RunState, joined, separated
 from c2prompt_jax.inference.trained import TrainedModel
 from c2prompt_jax.methods import Federation, Memory, Method
+from c2prompt_jax.methods.mahalanobis import WithMahalanobis
 from c2prompt_jax.methods.requests import Backend
 from c2prompt_jax.scenarios.plan import Plan, Task, join, no_rows
 from c2prompt_jax.scenarios.timeline import Timeline
@@ -55,6 +58,7 @@ class Federated:
     timeline: Timeline
     backbone: Backbone
     stable_slots: bool = True
+    client_backbones: tuple[Backbone, ...] = ()
 
     bound_description = ""  # Empty for a real federation.
     aggregates = True  # Whether clients deliver updates to one server.
@@ -75,7 +79,9 @@ class Federated:
 
     def build_method(self, timeline: Timeline) -> Method:
         federation = Federation.of(timeline, self.settings, self.backbone, self.stable_slots)
-        return methods.find(self.settings.method.name)(self.settings.method, federation)
+        federation = replace(federation, client_backbones=self.client_backbones)
+        method = methods.find(self.settings.method.name)(self.settings.method, federation)
+        return WithMahalanobis(method) if self.settings.evaluation.novelty == "mahalanobis" else method
 
     def trained_plan(self, plan: Plan) -> Plan:
         """Who really trains on what. Testing always follows `plan`."""
@@ -96,6 +102,8 @@ class Federated:
     def models(self, state: RunState) -> list[TrainedModel]:
         """After the state's last round. A client alone has no model before it has had an image."""
         number = state.rounds_done - 1
+        if self.members[0].method.has_client_models:
+            return list(self._client_models(state))
         pairs, phase = zip(self.members, self.separated(state), strict=True), number // self.timeline.rounds_per_phase
         return [
             member.model(own, bool(self.bound_description))
@@ -122,8 +130,9 @@ class Federated:
     def require_shared_model(self, state: RunState) -> None:
         """For an export, which holds nothing of a client's memory."""
         member, own = self.members[0], self.separated(state)[0]
-        if self.bound_description and member.method.personal_predictor(
-            own.method, member.timeline.round(own.rounds_done - 1)
+        now = member.timeline.round(own.rounds_done - 1)
+        if member.method.has_client_models or (
+            self.bound_description and member.method.personal_predictor(own.method, now)
         ):
             raise C2PromptError(
                 "This run's model is in a client's memory, which is never exported. Load the run itself."
@@ -140,6 +149,19 @@ class Federated:
 
     def matrices(self, state: RunState) -> dict[str, Array]:
         return self.method.matrices(state.method) if self.aggregates else {}
+
+    def _client_models(self, state: RunState) -> Iterator[TrainedModel]:
+        """Of each client that has had labelled images, for the tasks that it has had."""
+        now, own_tasks = (
+            self.timeline.round(state.rounds_done - 1),
+            np.full((self.timeline.clients, len(self.timeline.tasks)), -1),
+        )
+        for index, task in enumerate(self.timeline.tasks):
+            for client, (first, _), counts in zip(task.clients, task.client_spans, task.train_counts, strict=True):
+                own_tasks[client, index] = index if first <= now.phase and any(counts) else -1
+        for client in np.flatnonzero(own_tasks.max(1) >= 0).tolist():
+            predictor = personalised(self.method.client_predictor(state.method, now, client), state.clients, client)
+            yield TrainedModel(predictor, self.timeline, now.number, own_tasks[client], client)
 
     def _member(
         self, timeline: Timeline, tasks: np.ndarray, running: np.ndarray, client: int | None = None
@@ -204,6 +226,11 @@ class Isolated(Federated):
 
 
 MODES: dict[str, type[Federated]] = {"federated": Federated, "central": Central, "alone": Isolated}
+
+
+def mode_of(settings: Settings, timeline: Timeline, weights: Weights, stable_slots: bool = True) -> Federated:
+    client_backbones = tuple(each.backbone for each in weights.by_client)
+    return MODES[settings.federation.mode](settings, timeline, weights.backbone, stable_slots, client_backbones)
 
 
 def require_federated(modes: list[str], what: str) -> None:

@@ -25,7 +25,7 @@ def attendance(settings: FederationSettings, seed: int, number: int, active: np.
 
 
 def check_clients(settings: FederationSettings, clients: int) -> None:
-    for name in ("flipped_clients", "scaled_clients", "broken_clients"):
+    for name in ("flipped_clients", "scaled_clients", "broken_clients", "backdoor_clients"):
         if (largest := max(getattr(settings, name), default=0)) >= clients:
             raise C2PromptError(f"federation.{name} includes {largest}, but the clients are 0 to {clients - 1}.")
     for name in ("join_phases", "leave_phases"):

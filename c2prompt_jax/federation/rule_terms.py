@@ -1,7 +1,7 @@
 """What an aggregation rule adds to local training: penalties in the clients' loss, and requests after it."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,30 +12,44 @@ from c2prompt_jax.aggregation import ClientModel, Rule
 from c2prompt_jax.aggregation.interface import has_prompts_and_head, prompts_and_head
 from c2prompt_jax.base.arrays import STATIC, Array, PyTree, pytree, where_rows
 from c2prompt_jax.base.errors import C2PromptError
-from c2prompt_jax.methods.markers import Memory
-from c2prompt_jax.methods.objective import Batch, Objective
+from c2prompt_jax.federation.rule_memory import RuleMemory, blank_entries, require_suitable_optimizer
+from c2prompt_jax.methods.context import Federation
+from c2prompt_jax.methods.markers import MARKERS, Memory
+from c2prompt_jax.methods.objective import Batch, Wrapped
 from c2prompt_jax.methods.requests import Backend, Minimise, Reply, Request, Sum, is_training
 
 if TYPE_CHECKING:
     from c2prompt_jax.backbone.vit import Backbone
 
 
-@pytree
-class Penalised(Objective):
-    """A method's objective with a rule's penalties. `own` is the method's `own`, and the round's first prompts."""
+class _RoundStart(NamedTuple):
+    """What a rule's functions are told on one client, besides its current parameters."""
 
-    inner: Objective
+    prompts: PyTree
+    head: PyTree
+    memory: PyTree
+    means: PyTree
+
+
+@pytree
+class Penalised(Wrapped):
+    """A method's objective with a rule's penalties. The wrapper's `own` is a `_RoundStart`."""
+
     round: Array
+    progress: float
     rule: Rule = field(metadata=STATIC)
     class_count: int = field(metadata=STATIC)
 
     def model(self, backbone: "Backbone", params: PyTree, own: PyTree, batch: Batch) -> ClientModel:
-        def forward(prompts: PyTree, batch: Batch) -> Array:
-            changed = params | {"prompts": prompts} if has_prompts_and_head(params) else prompts
+        (prompts, head), start = prompts_and_head(params), own[1]
+
+        def forward(prompts: PyTree, batch: Batch, head: PyTree = head) -> Array:
+            changed = params | {"prompts": prompts, "head": head} if has_prompts_and_head(params) else prompts
             return self.inner.logits(backbone, changed, own[0], batch)
 
-        prompts, head = prompts_and_head(params)
-        return ClientModel(prompts, own[1], head, self.round, jax.nn.one_hot(batch.classes, self.class_count), forward)
+        classes = jax.nn.one_hot(batch.classes, self.class_count)
+        further = start.head, self.progress, start.memory, start.means
+        return ClientModel(prompts, start.prompts, head, self.round, classes, forward, *further)
 
     def terms(self, backbone: "Backbone", params: PyTree, own: PyTree, batch: Batch) -> tuple[dict[str, Array], PyTree]:
         terms, tally = self.inner.terms(backbone, params, own[0], batch)
@@ -44,22 +58,10 @@ class Penalised(Objective):
             terms[f"{name}_penalty"] = jnp.broadcast_to(penalty(model, batch), batch.mask.shape)
         return terms, tally
 
-    def weights(self, own: PyTree, labels: Array, mask: Array) -> dict[str, Array]:
-        return self.inner.weights(own[0], labels, mask)
-
     def combine(self, own: PyTree, totals: dict[str, Array]) -> dict[str, Array] | None:
         penalties = {name: totals[name] for name in (f"{name}_penalty" for name in self.rule.penalties)}
         combined = self.inner.combine(own[0], {name: totals[name] for name in totals if name not in penalties})
         return combined and combined | penalties
-
-    def teach(self, backbone: "Backbone", start: PyTree, own: PyTree, batch: Batch) -> Array | None:
-        return self.inner.teach(backbone, start, own[0], batch)
-
-    def after_step(self, params: PyTree, own: PyTree) -> PyTree:
-        return self.inner.after_step(params, own[0])
-
-    def summarise(self, backbone: "Backbone", params: PyTree, own: PyTree, batch: Batch) -> PyTree:
-        return self.inner.summarise(backbone, params, own[0], batch)
 
 
 def _answer_requests(objective: Penalised, backbone: "Backbone", own: PyTree, batch: Batch) -> dict[str, PyTree]:
@@ -79,7 +81,8 @@ class WithRule:
     backend: Backend
     rule: Rule
     is_methods_own: bool
-    class_count: int
+    federation: Federation
+    memory: RuleMemory | None = None  # None while only the shapes of a round are found.
     statistics: dict[str, PyTree] | None = None
     previous_heads: PyTree = None
     has_trained: np.ndarray | None = None  # [K]
@@ -89,15 +92,24 @@ class WithRule:
             return self.backend.answer(request)
         if request.update_weights is not None and (not self.is_methods_own or self.rule.requests):
             raise C2PromptError("This method averages its clients as they arrive, so a rule has nothing to act on.")
-        penalised = Penalised(request.objective, jnp.asarray(request.now.number), self.rule, self.class_count)
+        if self.rule.needs_one_model:
+            _require_one_model(request, self.federation)
+        require_suitable_optimizer(self.rule, request)
+        position = jnp.asarray(request.now.number), request.phase_span[0]
+        penalised = Penalised(request.objective, *position, self.rule, self.federation.class_count)
         prompts, heads = prompts_and_head(request.params)
-        own = request.own, prompts
+        blank = {} if self.memory else blank_entries(self.rule, request.params)
+        recalled = self.memory.recall(self.backend, request) if self.memory else (blank, blank)
+        own = request.own, _RoundStart(prompts, heads, *recalled)
         reply = self.backend.answer(replace(request, objective=penalised, own=own) if self.rule.penalties else request)
 
         earlier = np.zeros_like(request.who) if self.has_trained is None else self.has_trained
         self.has_trained = earlier | request.who
         if jax.tree.leaves(heads) == [] or _same_shapes(heads, prompts_and_head(reply.values.params)[1]):
             self.previous_heads = _by_client(earlier, self.previous_heads, heads)
+        if self.memory and self.rule.memories:
+            trained, batch_size = reply.values.params, self.federation.train.batch_size
+            reply = reply._replace(exchanged=self.memory.store(self.backend, request, trained, batch_size))
         if not self.rule.requests:
             return reply
         asked = {name: getattr(request, name) for name in ("now", "who", "unlabelled")}
@@ -112,6 +124,16 @@ class WithRule:
         )
         self.statistics = _by_client(~request.who, self.statistics, answers.values)
         return reply._replace(statistics=answers.values)
+
+
+def _require_one_model(request: Minimise, federation: Federation) -> None:
+    classes = federation.task_classes[request.now.task_ids]
+    for leaf in jax.tree.leaves((classes, prompts_and_head(request.params))):
+        if isinstance(leaf, MARKERS) or ((rows := np.asarray(leaf)[request.who]) != rows[:1]).any():
+            raise C2PromptError(
+                "This rule needs all clients to train copies of one model on the same classes. Use the "
+                "class_incremental or domains scenario, and a method with one shared model, such as fed_lora."
+            )
 
 
 def _with_kept_parts(sent: PyTree, start: PyTree) -> PyTree:

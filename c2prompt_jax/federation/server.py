@@ -17,16 +17,19 @@ from c2prompt_jax.backends.memory import Entries, WithMemory, initial_memory
 from c2prompt_jax.backends.shapes import ShapesBackend
 from c2prompt_jax.base.arrays import Array, PyTree, where_rows
 from c2prompt_jax.base.errors import C2PromptError, first_line
+from c2prompt_jax.base.names import RULE_ENTRY
 from c2prompt_jax.base.settings import FederationSettings
 from c2prompt_jax.config.fingerprints import is_users_file
 from c2prompt_jax.federation.faults import WithFaults
+from c2prompt_jax.federation.mixstyle import WithMixStyle, require_tokens_to_mix
 from c2prompt_jax.federation.participation import attendance, first_sampled
 from c2prompt_jax.federation.recorder import Record, Recorder
+from c2prompt_jax.federation.rule_memory import RuleMemory, blank_entries, blank_means
 from c2prompt_jax.federation.rule_terms import WithRule
 from c2prompt_jax.federation.state import RunState
 from c2prompt_jax.federation.traffic import Metered
 from c2prompt_jax.methods import Clients, Method, Round
-from c2prompt_jax.methods.requests import Backend, Request
+from c2prompt_jax.methods.requests import Backend, Minimise, Request, is_training
 from c2prompt_jax.scenarios.timeline import Timeline
 
 LARGEST_MATRIX = 128  # Rows of a rule's weights or a method's matrix, up to which a run keeps them.
@@ -49,6 +52,10 @@ class RoundShapes(NamedTuple):
     record: Record
     requests: list[Request]
 
+    @property
+    def training(self) -> Minimise | None:
+        return next((each for each in self.requests if isinstance(each, Minimise) and is_training(each)), None)
+
 
 @dataclass(frozen=True)
 class Server:
@@ -64,11 +71,13 @@ class Server:
     def init(self) -> RunState:
         """Also traces the rule on the shapes of the uploads, so that its mistakes show before training."""
         state = RunState(0, self.method.init(), None, initial_memory(self.method))
+        if self.method.federation.train.mixstyle:
+            require_tokens_to_mix(self.method.federation, self.round_shapes().training)
         if self.chosen_rule is None and self.rule.init is no_state and self.rule._recipe:
             return state
         uploads = None
         try:
-            uploads = self.round_shapes().uploads
+            uploads = (shapes := self.round_shapes()).uploads
             rule_state = aggregation.initial_state(self.rule, uploads)
             jax.tree.map(np.asarray, rule_state)  # As a checkpoint will.
             jax.eval_shape(partial(aggregation.apply, self.rule), uploads, rule_state, jax.random.key(0))
@@ -76,7 +85,11 @@ class Server:
             raise
         except Exception as error:
             raise C2PromptError(_explain(error, uploads)) from error
-        return state._replace(rule=rule_state)
+        if not (self.rule.memories and shapes.training):
+            return state._replace(rule=rule_state)
+        entries = blank_entries(self.rule, shapes.training.params)
+        clients = state.clients | {RULE_ENTRY + name: entry for name, entry in entries.items()}
+        return state._replace(rule=(rule_state, blank_means(self.rule, entries)), clients=clients)
 
     def round_shapes(self, number: int = 0) -> RoundShapes:
         state, now, shapes = self.method.init(), self.timeline.round(number), ShapesBackend(self.method.federation)
@@ -94,7 +107,7 @@ class Server:
     def change_phase(self, state: RunState, backend: Backend, journal: Journal) -> RunState:
         """Ends the last phase, if there was one, and starts the next."""
         number, method_state, memory = state.rounds_done, state.method, WithMemory(backend, state.clients)
-        clients_in = partial(self._all_clients, memory, journal)
+        clients_in = partial(self.all_clients, memory, journal)
         if number and (before := self.timeline.round(number - 1)).active.any():
             method_state = self.method.end_phase(method_state, before, clients_in(before))
         if (now := self.timeline.round(number)).active.any():
@@ -113,12 +126,13 @@ class Server:
             return state._replace(rounds_done=number + 1), Outcome()
         now, memory = now._replace(active=sampled), WithMemory(backend, state.clients)
         recorder = Recorder(memory, replayed)
-        method_state, uploads, left_out = self._train(state.method, now, delivering, recorder, journal)
+        rule_state, means = state.rule if self.rule.memories else (state.rule, {})
+        of_rule = RuleMemory(self.rule, means, delivering, int(self.timeline.round(number).active.sum()))
+        method_state, uploads, left_out = self._train(state.method, now, delivering, recorder, journal, of_rule)
         uploads = _only(uploads, delivering & ~left_out)
         require_finite((uploads.prompts, uploads.heads, uploads.statistics), "What the clients trained", number)
         record = Record.of(state.method, recorder.results)
         outcome = Outcome(uploads, uploads, {}, np.flatnonzero(left_out).tolist(), record, state.clients)
-        rule_state = state.rule
         if uploads.active.any():
             key = jax.random.fold_in(jax.random.key(np.uint32(seed)), number)
             outcome.result, rule_state, outcome.diagnostics = _apply(
@@ -129,24 +143,33 @@ class Server:
             method_state = self.method.commit(method_state, now, outcome.result)
         if now.in_phase == self.timeline.rounds_per_phase - 1:
             whole = self.timeline.round(number)
-            method_state = self.method.before_testing(method_state, whole, self._all_clients(memory, journal, whole))
+            method_state = self.method.before_testing(method_state, whole, self.all_clients(memory, journal, whole))
         require_finite(method_state, "The server's state", number)
+        rule_state = (rule_state, of_rule.means) if self.rule.memories else rule_state
         return RunState(number + 1, method_state, rule_state, memory.entries), outcome
 
-    def _all_clients(self, backend: Backend, journal: Journal, now: Round) -> Clients:
+    def all_clients(self, backend: Backend, journal: Journal, now: Round) -> Clients:
         """Outside a round's training, no client is sampled, drops out or is faulty."""
         everyone = np.ones(self.timeline.clients, bool)
         return Clients(Metered(backend, journal, self.rule, everyone), self.method.federation, now)
 
     def _train(
-        self, state: PyTree, now: Round, delivering: np.ndarray, backend: Backend, journal: Journal
+        self,
+        state: PyTree,
+        now: Round,
+        delivering: np.ndarray,
+        backend: Backend,
+        journal: Journal,
+        memory: RuleMemory | None = None,
     ) -> tuple[PyTree, Uploads, np.ndarray]:
         """The method's state, its uploads as the rule is to see them, and the clients whose uploads are not finite."""
         federation, settings = self.method.federation, self.participation
-        with_rule = WithRule(backend, self.rule, self.chosen_rule is None, federation.class_count)
+        with_rule = WithRule(backend, self.rule, self.chosen_rule is None, federation, memory)
         with_faults = WithFaults(with_rule, settings, delivering)
         newcomers = first_sampled(settings, federation.seed, now, self.timeline.round(now.number).active)
-        clients = Clients(Metered(with_faults, journal, self.rule, newcomers), federation, now)
+        clients = Clients(
+            WithMixStyle(Metered(with_faults, journal, self.rule, newcomers), federation), federation, now
+        )
         state, uploads = self.method.train(state, now, clients)
         uploads = uploads._replace(
             histograms=uploads.histograms if self.rule.reads_histograms else None,

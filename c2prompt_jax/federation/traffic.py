@@ -35,7 +35,8 @@ class Metered:
             images = int(np.asarray(reply.values.mask)[reply.answered].sum())
             self.journal.bytes_up += images * _size(reply.values.values, 2)
         elif not isinstance(request, Send):
-            each = self._result_bytes(request, reply.values) + _size(reply.statistics, 1)
+            each = self._result_bytes(request, reply.values) + _size((reply.statistics, reply.exchanged), 1)
+            self.journal.bytes_down += int(request.who.sum()) * _size(reply.exchanged, 1)
             self.journal.bytes_up += int(reply.answered.sum()) * each
         return reply
 

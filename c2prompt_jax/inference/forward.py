@@ -41,9 +41,11 @@ def query_of(frozen: Frozen, hidden: Array) -> Array:
 @jax.jit
 def predict(frozen: Frozen, predictor: Predictor, inputs: Array | None, query: Array, task: Array | None) -> Array:
     """`inputs` are the first block's, pixels for a `PixelPredictor`, or None for one that reads only the query."""
-    if inputs is None:
-        inputs = jnp.zeros((len(query), *input_shape(frozen.backbone, predictor)))
-    return predictor.predict(frozen.backbone, inputs, query, task)
+    return predictor.predict(frozen.backbone, _or_zeros(inputs, frozen, predictor, query), query, task)
+
+
+def _or_zeros(inputs: Array | None, frozen: Frozen, predictor: Predictor, query: Array) -> Array:
+    return jnp.zeros((len(query), *input_shape(frozen.backbone, predictor))) if inputs is None else inputs
 
 
 def input_shape(backbone: Backbone, predictor: Predictor) -> tuple[int, ...]:
@@ -54,8 +56,9 @@ def input_shape(backbone: Backbone, predictor: Predictor) -> tuple[int, ...]:
 
 
 @jax.jit
-def unknown_score(frozen: Frozen, predictor: Predictor, seen: Array, inputs: Array, query: Array) -> Array:
+def unknown_score(frozen: Frozen, predictor: Predictor, seen: Array, inputs: Array | None, query: Array) -> Array:
     """The predictor's own score, or else the energy of the logits of the classes `seen` [C]."""
+    inputs = _or_zeros(inputs, frozen, predictor, query)
     if (score := predictor.unknown_score(frozen.backbone, inputs, query)) is not None:
         return score
     return -jax.nn.logsumexp(predictor.predict(frozen.backbone, inputs, query, None), axis=1, where=seen)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from c2prompt_jax.data.decoding import Centre, PixelRange, to_rgb
 from c2prompt_jax.data.own.arrays import as_image_list
 from c2prompt_jax.inference import forward
 from c2prompt_jax.inference.forward import Frozen
+from c2prompt_jax.inference.novelty import threshold_key
 from c2prompt_jax.inference.trained import TrainedModel
 from c2prompt_jax.methods.predictor import PixelPredictor
 from c2prompt_jax.scenarios.timeline import Timeline
@@ -39,7 +40,13 @@ class Model:
     """
 
     def __init__(
-        self, frozen: Frozen, models: list[TrainedModel], timeline: Timeline, inputs: Inputs, client: int | None
+        self,
+        frozen: Frozen,
+        models: list[TrainedModel],
+        timeline: Timeline,
+        inputs: Inputs,
+        client: int | None,
+        thresholds: Callable[[TrainedModel], dict[str, float]] = lambda model: {},
     ) -> None:
         by_client = {model.client: model for model in models}
         if client not in by_client:
@@ -51,6 +58,7 @@ class Model:
         self.class_names = list(timeline.class_names)
         self.task_classes = [list(task.classes) for task in timeline.tasks]
         self._frozen, self._model, self._timeline, self._inputs = frozen, by_client[client], timeline, inputs
+        self._thresholds = thresholds
 
     def logits(self, images: Any, task: int | None = None) -> np.ndarray:
         """Eq. 13, for uint8 RGB images [N, H, W, 3] of any size, or a list of images in several sizes.
@@ -76,10 +84,25 @@ class Model:
     def novelty(self, images: Any) -> np.ndarray:
         """A score [N] that is higher for an image that is less like any class seen so far.
 
-        It is the method's own, if it has one, or else the energy of the logits: minus their log-sum-exp.
+        It is the Mahalanobis distance under that `evaluation.novelty`, or else the method's own score, if it has one,
+        or else the energy of the logits: minus their log-sum-exp.
         """
         seen = self._model.timeline.seen_classes(self._model.phase)
         return self._in_batches(images, partial(forward.unknown_score, self._frozen, self._model.predictor, seen))
+
+    @cached_property
+    def unknown_threshold(self) -> float | None:
+        """The `novelty` that `evaluation.known_share` of the validation images do not exceed, if there were any."""
+        return self._thresholds(self._model).get(threshold_key(self._model.client))
+
+    def is_unknown(self, images: Any) -> np.ndarray:
+        """Whether each image's `novelty` is past `unknown_threshold`, [N]."""
+        if self.unknown_threshold is None:
+            raise C2PromptError(
+                "This model has no threshold for unknown images. It is set on validation images, when a run with one "
+                "shared model finishes. Train with data.validation_share=0.2 and evaluation.novelty=mahalanobis."
+            )
+        return np.asarray(self.novelty(images) > self.unknown_threshold)
 
     def views(self, images: Any) -> np.ndarray:
         """The images as the model sees them, resized and cropped: uint8 [N, size, size, 3]."""

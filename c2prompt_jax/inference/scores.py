@@ -83,7 +83,7 @@ def _client_accuracy(guesses: list[Predictions], plan: Plan, labels: np.ndarray,
         if each.task is not None
     }
     hits, images = np.zeros((2, plan.clients))
-    for task, client, rows, first_phase, _ in plan.holdings:
+    for task, client, rows, first_phase, _ in plan.labelled_holdings:
         if first_phase <= phase:
             by_class = recall.get((task, client), recall.get((task, None)))
             assert by_class is not None

@@ -7,7 +7,7 @@ from c2prompt_jax.base.arrays import STATIC, pytree
 from c2prompt_jax.methods.clients import Clients, LabelTokens
 from c2prompt_jax.methods.context import Federation
 from c2prompt_jax.methods.interface import Method
-from c2prompt_jax.methods.markers import ByClass, Drawn, Keep, Memory, PerPhase, Rows, Symmetric
+from c2prompt_jax.methods.markers import AtClient, ByClass, Drawn, Keep, Memory, PerPhase, Rows, Symmetric
 from c2prompt_jax.methods.objective import Batch, Objective
 from c2prompt_jax.methods.parts.exemplars import Exemplars, herd_exemplars, keep_exemplars
 from c2prompt_jax.methods.parts.heads import (
@@ -36,6 +36,7 @@ from c2prompt_jax.scenarios.rounds import Round
 __all__ = [
     "NAMES",
     "STATIC",
+    "AtClient",
     "Batch",
     "ByClass",
     "Classifier",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from c2prompt_jax.base.arrays import Array, PyTree, for_each, take
 from c2prompt_jax.methods.context import Federation
@@ -54,7 +55,8 @@ class Clients:
     """Runs functions on the clients' images.
 
     `own`, `params` and results have the client axis first. `purpose` names the work in logs and seeds its draws.
-    `who` [K] picks who takes part, by default the active clients. The others yield zeros and keep their params.
+    `who` [K] picks who takes part, by default the active clients that have labels. The others yield zeros and keep
+    their params.
     `keep` names an entry of the clients' memory, in which the result stays instead of being sent, or is a `Keep`.
 
     Attributes:
@@ -63,7 +65,7 @@ class Clients:
 
     def __init__(self, backend: Backend, federation: Federation, now: Round) -> None:
         self._backend, self._federation, self._now = backend, federation, now
-        self._unlabelled = np.zeros(federation.clients, bool)
+        self._unlabelled = np.array(now.unlabelled)
         self._trainings = count()
         self.answered = np.zeros(federation.clients, bool)
 
@@ -88,6 +90,17 @@ class Clients:
         options = {"function": as_pytree(function), "combine": combine, "arriving": arriving, "augment": augment}
         return self._ask(Sum, purpose, who, own=own, keep=_as_keep(keep, _keep_result), **options)
 
+    def compute(
+        self,
+        purpose: str,
+        function: Callable[["Backbone", PyTree], PyTree],
+        own: PyTree = None,
+        who: np.ndarray | None = None,
+    ) -> PyTree:
+        """Each client's `function(backbone, own)`, which reads none of its images."""
+        on_batch = Partial(_without_batch, as_pytree(function))
+        return self._ask(Sum, purpose, who, own=own, function=on_batch, combine=_latest, once=True)
+
     def pool(
         self,
         purpose: str,
@@ -101,7 +114,7 @@ class Clients:
 
         The result has no client axis, and is never held for more than one client on a device.
         """
-        who = self._now.joining if who is None else who
+        who = self._now.joining & ~self._now.unlabelled if who is None else who
         return self._ask(Pool, purpose, who, own=own, function=as_pytree(function), arriving=True, augment=augment)
 
     def map(
@@ -235,12 +248,20 @@ class Clients:
         return trained
 
     def _ask(self, kind: type[Request], purpose: str, who: np.ndarray | None, **fields: Any) -> PyTree:
-        who = self._now.active if who is None else np.asarray(who, bool) & self._now.active
+        who = self._now.active & (~self._now.unlabelled if who is None else np.asarray(who, bool))
         reply = self._backend.answer(
             kind(purpose=purpose, now=self._now, who=who, unlabelled=self._unlabelled, **fields)
         )
         self.answered = reply.answered
         return unmarked(reply.values)
+
+
+def _without_batch(function: Callable[..., PyTree], backbone: "Backbone", own: PyTree, batch: Batch) -> PyTree:
+    return function(backbone, own)
+
+
+def _latest(earlier: PyTree, later: PyTree) -> PyTree:
+    return later
 
 
 def _as_keep(keep: str | Keep | None, update: Callable[..., tuple[PyTree, Any]]) -> Keep | None:

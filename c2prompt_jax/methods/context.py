@@ -36,6 +36,7 @@ class Federation:
     rounds_per_phase: int = 1
     backbone: "Backbone" = field(default=cast("Backbone", None), repr=False)  # In float32, whatever `runtime` says.
     stable_slots: bool = True  # False in a run that the first release started. See `prompts.add_slots`.
+    client_backbones: tuple["Backbone", ...] = field(default=(), repr=False)  # Those of `backbone.by_client`.
 
     @classmethod
     def of(

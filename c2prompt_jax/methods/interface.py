@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from c2prompt_jax.aggregation import Uploads, keep_own
 from c2prompt_jax.aggregation.interface import Aggregator, prompts_and_head
 from c2prompt_jax.base.arrays import Array, PyTree, count_values
+from c2prompt_jax.equations.drift import Drift
 from c2prompt_jax.methods.clients import Clients
 from c2prompt_jax.methods.context import Federation
 from c2prompt_jax.methods.predictor import Predictor
@@ -23,6 +24,7 @@ class Method(ABC):
     config_defaults: ClassVar[Mapping[str, Any]] = {}  # Of other config fields, such as "train.learning_rate".
     task_free_defaults: ClassVar[Mapping[str, Any]] = {}  # Likewise, for scenarios that do not give the task.
     trains: ClassVar[bool] = True  # If not, it has no use for `train.*`, and sees each image as its test view.
+    has_client_models: ClassVar[bool] = False  # If so, the server has no model, and `client_predictor` is tested.
     trains_heads: bool = True  # If not, the `head` that it trains is empty.
     first_block: int = 0  # The first block that the method adapts. Those before it run once for all passes.
     label_token_count: int = 0
@@ -35,6 +37,16 @@ class Method(ABC):
     @classmethod  # noqa: B027
     def refuse_conflicts(cls, settings: Any) -> None:
         """Raises a `C2PromptError` if fields contradict each other. A sweep asks before its first run."""
+
+    @classmethod
+    def uses_unlabelled(cls, settings: Any) -> bool:
+        """Whether clients without labels take part. A request reaches them only if its `who` names them."""
+        return False
+
+    @classmethod
+    def can_change_backbone(cls, settings: Any) -> bool:
+        """Whether a finished run can be continued on another backbone, through `on_new_backbone`."""
+        return False
 
     @abstractmethod
     def init(self) -> Any:
@@ -71,6 +83,14 @@ class Method(ABC):
     def personal_predictor(self, state: Any, now: Round) -> Predictor | None:
         """Each client's own model, if it has one: a predictor with `Memory` in the place of some of its arrays."""
         return None
+
+    def client_predictor(self, state: Any, now: Round, client: int) -> Predictor:
+        """Under `has_client_models`, one client's model, with `Memory` in the place of its arrays."""
+        raise NotImplementedError(f"{type(self).__name__} has client models, so it must define client_predictor.")
+
+    def on_new_backbone(self, old_state: Any, drift: Drift) -> Any:
+        """The state to go on from, given that of a run on another backbone and how the frozen features have changed."""
+        raise NotImplementedError
 
     def matrices(self, state: Any) -> dict[str, Array]:
         """Any matrices that a report should draw, by name."""

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 
-from c2prompt_jax.base.arrays import Array
+from c2prompt_jax.base.arrays import Array, PyTree
 from c2prompt_jax.base.errors import unknown
 from c2prompt_jax.base.settings import OwnOptimizer, TrainSettings
 
@@ -25,7 +26,7 @@ class Optimizer:
     clip_norm: float | None = None
     schedule: str = "constant"
     warmup: float = 0.0
-    encoder_factor: float = 1.0  # Multiplies the rate of every part of a dict of params but its "head".
+    encoder_factor: float = 1.0  # Multiplies the rate of every part of the params that is not under a key "head".
 
     @classmethod
     def of(cls, given: Any) -> "Optimizer":
@@ -46,6 +47,10 @@ class Optimizer:
             plain = optax.chain(plain, optax.masked(optax.scale(self.encoder_factor), _all_but_the_head))
         return optax.chain(optax.clip_by_global_norm(self.clip_norm), plain) if self.clip_norm else plain
 
+    def leaf_factors(self, params: PyTree) -> PyTree:
+        """What each leaf's learning rate is multiplied by."""
+        return jax.tree.map(lambda scaled: self.encoder_factor if scaled else 1.0, _all_but_the_head(params))
+
     def rate_factor(self, done: Array) -> Array:
         after_warmup = (done - self.warmup) / (1 - self.warmup)
         decayed = (1 + jnp.cos(jnp.pi * after_warmup)) / 2 if self.schedule == "cosine" else 1.0
@@ -63,8 +68,8 @@ class Optimizer:
         return optax.chain(optax.add_decayed_weights(self.weight_decay), plain) if self.weight_decay else plain
 
 
-def _all_but_the_head(params: dict[str, Any]) -> dict[str, bool]:
-    return {name: name != "head" for name in params}
+def _all_but_the_head(params: PyTree) -> PyTree:
+    return jax.tree.map_with_path(lambda path, leaf: jax.tree_util.DictKey("head") not in path, params)
 
 
 class Recipe(NamedTuple):

@@ -43,6 +43,7 @@ class OverImages(Request):
     function: Partial
     arriving: bool = False  # Whether to leave out images that the client already had in an earlier task.
     augment: bool = True
+    once: bool = False  # Whether it is called only once, on a batch that it ignores.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -132,6 +133,8 @@ class Evaluate(Request):
     task_free: bool
     personal: Any = None  # A predictor that reads each client's memory.
     split: str | None = None  # With None, every split is tested.
+    detects: bool = False  # Whether to score how well unknown images are told from known ones.
+    known_share: float | None = None  # If given, thresholds are set that so many validation images stay under.
 
 
 class Trained(NamedTuple):
@@ -149,6 +152,7 @@ class Reply(NamedTuple):
     values: PyTree
     answered: np.ndarray  # [K] the clients whose answers arrived
     statistics: dict[str, PyTree] | None = None  # Their answers to a rule's requests, after local training.
+    exchanged: PyTree = None  # [K, ...] what they send a rule besides. Each was sent as much.
 
 
 class Backend(Protocol):

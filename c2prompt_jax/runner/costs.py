@@ -190,7 +190,7 @@ class _CountingBackend:
     traced: set[Any] = field(default_factory=set)
 
     def answer(self, request: Request) -> Reply:
-        images = request.now.class_counts[request.who].sum(1)
+        images = request.now.images[request.who]
         if isinstance(request, Minimise):
             self._count_training(request, images)
             if request.summarise:
@@ -198,7 +198,7 @@ class _CountingBackend:
                 if summary.purpose not in self.costs.programs:
                     self.costs.programs[summary.purpose] = self.tracer.sum_program(summary)
         elif isinstance(request, OverImages):
-            self._count_pass(request, images)
+            self._count_pass(request, images.clip(max=1) if request.once else images)
         return ShapesBackend(self.tracer.federation).answer(request)
 
     def _count_pass(self, request: OverImages, images: np.ndarray) -> None:

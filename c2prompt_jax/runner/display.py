@@ -39,6 +39,8 @@ def show_plan(experiment: Experiment, execution: Execution, attention_choice: st
         f"{image_steps(plan, settings.train) * experiment.mode.method.trains:,} image-steps"
     )
     show_tasks(experiment.data.timeline)
+    for client, rows in experiment.data.plan.unlabelled_holdings:
+        say(f"Client {client} has {len(rows):,} images without labels.")
 
 
 def show_tasks(timeline: Timeline) -> None:
@@ -72,6 +74,10 @@ def show_phase(phase: int, scores: dict[str, Score]) -> None:
     held_out = f", held out {scores['held_out']['accuracy']:.2f}" if "held_out" in scores else ""
     title = "accuracy" if split == "test" else "validation accuracy"
     say(f"Phase {phase}: {title} {np.mean(started):.2f} (by task: {by_task}){held_out}")
+    if (novelty := scores[split].get("novelty")) and novelty["auroc"] is not None:
+        say(f"Phase {phase}: unknown images have AUROC {novelty['auroc']:.2f} and FPR95 {novelty['fpr95']:.2f}")
+    if (success := scores[split].get("attack_success")) is not None:
+        say(f"Phase {phase}: the backdoor works on {success:.2f} % of the stamped test images")
 
 
 def show_results(report: dict[str, Any]) -> None:

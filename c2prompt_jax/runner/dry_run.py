@@ -29,7 +29,7 @@ def dry_run(config: ConfigDict) -> None:
         cache = amount(experiment.data.store.cached_bytes)
         stored = f"{amount(2 * costs.state_bytes)} for two checkpoints, {amount(costs.export_bytes)} for an export"
         say(f"Disk: {stored}, {cache} of decoded images in the cache")
-        display.show_client_memory(client_memory_bytes(engine.mode.method))
+        display.show_client_memory(client_memory_bytes(engine.server))
         say(f"Kept on each device: {', '.join(execution.kept) or 'nothing'} ({amount(execution.kept_bytes)})")
         say("Compiling the training steps, to measure their memory...")
         for purpose, program in costs.programs.items():

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from c2prompt_jax.aggregation import Uploads
 from c2prompt_jax.aggregation.interface import Aggregator, as_rule
+from c2prompt_jax.backbone.vit import Backbone
 from c2prompt_jax.backends.journal import Journal
 from c2prompt_jax.backends.memory import WithMemory
 from c2prompt_jax.backends.vmap.attention_choice import choose_attention
@@ -23,11 +24,13 @@ from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.machine import join_hosts, plain_failures, release_compiled_programs, use_compilation_cache
 from c2prompt_jax.base.settings import Settings
 from c2prompt_jax.config.fingerprints import describe_choice
+from c2prompt_jax.equations.drift import Drift
 from c2prompt_jax.federation.server import Outcome, Server
 from c2prompt_jax.federation.state import RunState
 from c2prompt_jax.inference.forward import Frozen
 from c2prompt_jax.inference.model import Inputs, Model
 from c2prompt_jax.inference.scores import Evaluation, Score
+from c2prompt_jax.methods.backbone_change import measure_drift
 from c2prompt_jax.methods.registry import is_users
 from c2prompt_jax.methods.requests import Evaluate
 from c2prompt_jax.runner.experiment import Data, Experiment, prepare_experiment, settings_for
@@ -114,9 +117,17 @@ class Engine:
     def start(self) -> tuple[RunState, History]:
         """What the first round to be played starts from: the origin's state and history, if there is one."""
         blank = self.blank_state()
-        return (
-            self._origin.inherit(self.experiment, blank, self.rule_description) if self._origin else (blank, History())
-        )
+        if not self._origin:
+            return blank, History()
+        journal, first = Journal(), self.timeline.round(self._origin.rounds_done)
+
+        def drift_from(old_backbone: Backbone) -> Drift:
+            backend = WithMemory(self.backend(journal), blank.clients)
+            return measure_drift(old_backbone, first, self.server.all_clients(backend, journal, first))
+
+        state, history = self._origin.inherit(self.experiment, blank, self.rule_description, drift_from)
+        history.rounds[-1]["bytes_up"] += journal.bytes_up
+        return state, history
 
     def init(self) -> RunState:
         return self.start()[0]
@@ -148,15 +159,20 @@ class Engine:
         """Evaluates every split, or only `split` and without the task-free pass."""
         _require_trained(state)
         everyone, personal = np.ones(self.timeline.clients, bool), self.mode.personal_predictor(state)
+        settings = self.experiment.settings.evaluation
+        detects = settings.novelty is not None and split is None
+        ends_without_task = state.rounds_done == self.rounds and (settings.task_free or not self.timeline.task_known)
         request = Evaluate(
             purpose="testing",
             now=self.timeline.round(state.rounds_done - 1),
             who=everyone,
             unlabelled=~everyone,
             models=self.mode.models(state),
-            task_free=self.experiment.settings.evaluation.task_free and split is None,
+            task_free=settings.task_free and split is None,
             personal=personal,
             split=split,
+            detects=detects,
+            known_share=settings.known_share if detects or (ends_without_task and split is None) else None,
         )
         backend = self.backend(Journal(on_progress) if on_progress else Journal())
         with plain_failures():
@@ -167,7 +183,10 @@ class Engine:
         _require_trained(state)
         data = self.experiment.data
         inputs = Inputs(data.centre, self.experiment.settings.data.pixel_range, data.has_colour)
-        return Model(self.frozen, self.mode.models_for(state, client), self.timeline, inputs, client)
+        models, share = self.mode.models_for(state, client), self.experiment.settings.evaluation.known_share
+        return Model(
+            self.frozen, models, self.timeline, inputs, client, lambda model: self.evaluator.thresholds([model], share)
+        )
 
     def fill_features(self, first_phase: int = 0) -> int:
         """Caches the queries that the phases from `first_phase` on will ask for. Returns how many were new."""

@@ -25,7 +25,7 @@ from c2prompt_jax.config.optimizer_choice import require_optimizer
 from c2prompt_jax.config.rule_choice import RuleChoice
 from c2prompt_jax.data.own.arrays import Arrays
 from c2prompt_jax.data.sources import is_own
-from c2prompt_jax.federation.modes import MODES, Federated, require_federated
+from c2prompt_jax.federation.modes import Federated, mode_of, require_federated
 from c2prompt_jax.federation.server import Server
 from c2prompt_jax.methods.requests import Minimise
 from c2prompt_jax.runner.preparation import check_data_settings, prepare_data
@@ -36,6 +36,7 @@ from c2prompt_jax.store.lineage import Lineage, Pins
 Data = Arrays | Sequence[Arrays | None] | None
 
 IN_MEMORY = "arrays"
+_ON_UPLOADS = ("aggregator.rule", "runtime.record_uploads")
 _PER_ROUND = ("sample_share", "dropout", "scaled_clients", "broken_clients")
 
 
@@ -49,8 +50,7 @@ class Experiment:
 
     @cached_property
     def mode(self) -> Federated:
-        kind = MODES[self.settings.federation.mode]
-        return kind(self.settings, self.data.timeline, self.weights.backbone, self.stable_slots)
+        return mode_of(self.settings, self.data.timeline, self.weights, self.stable_slots)
 
     @cached_property
     def trained_plan(self) -> Plan:
@@ -94,6 +94,13 @@ def settings_for(config: ConfigDict | Mapping[str, Any], aggregator: Aggregator 
         raise C2PromptError("evaluation.references are measured on test images, so they need evaluation.test=true.")
     method = methods.find(settings.method.name)
     method.refuse_conflicts(settings.method)
+    if method.has_client_models:
+        _refuse_what_needs_one_model(settings)
+    elif settings.backbone.by_client:
+        raise C2PromptError(
+            f"{settings.method.name} has one model for all clients, so they cannot have different backbones. "
+            "Unset backbone.by_client, or use fedmd or fedproto_heterogeneous."
+        )
     if not method.trains:
         _refuse_what_needs_training(settings)
     return settings
@@ -103,7 +110,8 @@ def prepare_experiment(
     settings: Settings, data: Data = None, pins: Pins | None = None, lineage: Lineage | None = None
 ) -> Experiment:
     pins, lineage = pins or Pins(), lineage or Lineage()
-    stages = [*(replace(resolve_stored(earlier), runtime=settings.runtime) for earlier in lineage.configs), settings]
+    as_now: Any = {"runtime": settings.runtime, "backbone": settings.backbone}
+    stages = [*(replace(resolve_stored(earlier), **as_now) for earlier in lineage.configs), settings]
     arrays = [None] * (len(stages) - len(_listed(data))) + _listed(data)
     if len(arrays) > len(stages) or any(
         stage.data.name == IN_MEMORY and not given for stage, given in zip(stages, arrays, strict=True)
@@ -130,7 +138,7 @@ def prepare_experiment(
         raise C2PromptError(
             f"train.patch_dropout needs a class token, which {settings.backbone.name} lacks. Set it to 0."
         )
-    jax.eval_shape(Federated(settings, _SMALLEST_TIMELINE, weights.backbone).method.init)
+    jax.eval_shape(mode_of(settings, _SMALLEST_TIMELINE, weights).build_method(_SMALLEST_TIMELINE).init)
 
     prepared = _prepare_as_stored(stages, arrays, lineage.fingerprint, pins.data)
     if (latest := max(settings.runtime.keep_rounds, default=0)) > prepared.plan.rounds:
@@ -183,13 +191,25 @@ def _prepare_as_stored(
 
 
 def _refuse_what_needs_training(settings: Settings) -> None:
-    fields = ("aggregator.rule", "runtime.record_uploads", *(f"federation.{name}" for name in _PER_ROUND))
+    if changed := _changed(settings, *_ON_UPLOADS, *(f"federation.{name}" for name in _PER_ROUND)):
+        raise C2PromptError(f"{settings.method.name} trains nothing, so {changed[0]} has nothing to act on. Unset it.")
+
+
+def _refuse_what_needs_one_model(settings: Settings) -> None:
+    faults = "federation.scaled_clients", "federation.broken_clients"
+    if changed := _changed(settings, *_ON_UPLOADS, *faults, "federation.mode", "evaluation.references"):
+        raise C2PromptError(
+            f"Under {settings.method.name} no model leaves its client, so {changed[0]} does not apply. Unset it. "
+            "To train each client alone, set the weight of the method's shared term to 0."
+        )
+
+
+def _changed(settings: Settings, *fields: str) -> list[str]:
     given, plain = (
         flatten(settings.to_dict()) | {"aggregator.rule": settings.aggregator.source},
         flatten(base_config().to_dict()),
     )
-    if changed := [name for name in fields if given[name] != plain[name]]:
-        raise C2PromptError(f"{settings.method.name} trains nothing, so {changed[0]} has nothing to act on. Unset it.")
+    return [name for name in fields if given[name] != plain[name]]
 
 
 def _listed(data: Data) -> list[Arrays | None]:

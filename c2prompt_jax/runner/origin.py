@@ -1,6 +1,6 @@
 """A run that starts from another's state: a fork at a kept round, or a continuation with further tasks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,27 +8,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from c2prompt_jax import config
+from c2prompt_jax import config, methods
+from c2prompt_jax.backbone.vit import Backbone
 from c2prompt_jax.backends.memory import initial_memory
 from c2prompt_jax.base.arrays import PyTree
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.messages import some
 from c2prompt_jax.base.settings import Settings
 from c2prompt_jax.config.fingerprints import describe_method, require_same_owner
-from c2prompt_jax.federation.modes import Federated, require_federated
+from c2prompt_jax.equations.drift import Drift
+from c2prompt_jax.federation.modes import mode_of, require_federated
 from c2prompt_jax.federation.state import RunState
 from c2prompt_jax.runner.experiment import Experiment
 from c2prompt_jax.scenarios.timeline import Timeline
 from c2prompt_jax.store import identity
 from c2prompt_jax.store.checkpoints import Checkpoints
-from c2prompt_jax.store.lineage import Lineage, Pins
+from c2prompt_jax.store.lineage import Lineage, Pins, stored_weights
 from c2prompt_jax.store.results import History
 from c2prompt_jax.store.workdir import Workdir
 
 _FREE_IN_A_FORK = {"aggregator", "origin"}
 _FIXED_IN_A_CONTINUATION = {
     *("method", "backbone", "data.resize", "data.centre_share", "data.interpolation"),
-    *("train.augment", "scenario.rounds_per_phase"),
+    *("train.augment", "scenario.rounds_per_phase", "evaluation.novelty"),
 }
 
 
@@ -56,6 +58,8 @@ class Origin:
         require_federated([settings.federation.mode, earlier_mode], "A fork or a continuation, and its origin,")
         require_same_owner(manifest)
         changes = identity.config_differences(settings, manifest)
+        if not is_fork and settings.backbone.name != manifest["config"]["backbone"]["name"] and _can_move(settings):
+            changes = {field: sentence for field, sentence in changes.items() if not field.startswith("backbone.")}
         differences = [sentence for field, sentence in changes.items() if not _may_change(field, is_fork)]
         if differences:
             rule = "A fork may change only the rule" if is_fork else "A continuation keeps the method and the backbone"
@@ -90,21 +94,45 @@ class Origin:
         return Lineage([*earlier.configs, self.manifest["config"]], self.manifest["data"]["fingerprint"], origin)
 
     def inherit(
-        self, experiment: Experiment, fresh: RunState, rule: Mapping[str, str] | None
+        self,
+        experiment: Experiment,
+        fresh: RunState,
+        rule: Mapping[str, str] | None,
+        drift_from: Callable[[Backbone], Drift],
     ) -> tuple[RunState, History]:
         """The origin's state and history, grown to the new shapes. A rule's memory passes only to a fork under it."""
-        if experiment.weights.fingerprint != self.manifest["weights"]["fingerprint"]:
-            raise C2PromptError(f"The backbone's weights are not those that {self.folder.path} was trained with.")
         if self.is_fork and experiment.data.fingerprint != self.manifest["data"]["fingerprint"]:
             raise C2PromptError(f"The images are not those that {self.folder.path} was trained on.")
-        timeline = Timeline.from_dict(self.manifest["timeline"])
-        method = Federated(config.resolve_stored(self.manifest["config"]), timeline, experiment.weights.backbone).method
+        settings, moves = config.resolve_stored(self.manifest["config"]), self._changes_backbone(experiment)
+        weights = stored_weights(self.manifest, self.folder.path) if moves else experiment.weights
+        earlier = mode_of(settings, Timeline.from_dict(self.manifest["timeline"]), weights)
         same_rule = self.is_fork and rule == self.manifest["aggregator"]
-        templates = method.init(), fresh.rule if same_rule else None, initial_memory(method)
-        stored = self._checkpoints().read(self.rounds_done, *templates)
-        state, clients = jax.tree.map(_grown, (stored.state, stored.clients), (fresh.method, fresh.clients))
+        templates = (fresh.rule, fresh.clients) if same_rule else (None, initial_memory(earlier.method))
+        stored = self._checkpoints().read(self.rounds_done, earlier.method.init(), *templates)
+        if moves:
+            grown = jax.tree.map(_grown, stored.state, earlier.build_method(experiment.data.timeline).init())
+            state, clients = experiment.mode.method.on_new_backbone(grown, drift_from(weights.backbone)), fresh.clients
+        else:
+            state = jax.tree.map(_grown, stored.state, fresh.method)
+            kept = jax.tree.map(_grown, stored.clients, {name: fresh.clients[name] for name in stored.clients})
+            clients = fresh.clients | kept
         rule_state, history = stored.memory if same_rule else fresh.rule, History(**stored.record | {"log_bytes": 0})
         return RunState(self.rounds_done, jax.tree.map(jnp.asarray, state), rule_state, clients), history
+
+    def _changes_backbone(self, experiment: Experiment) -> bool:
+        now, then = experiment.settings.backbone, config.resolve_stored(self.manifest["config"]).backbone
+        same_weights = all(
+            experiment.weights.description().get(key) == self.manifest["weights"].get(key)
+            for key in ("fingerprint", "by_client")
+        )
+        if same_weights and replace(now, name=then.name) == then:
+            return False
+        if self.is_fork or now.name == then.name or not _can_move(experiment.settings):
+            raise C2PromptError(
+                f"The backbone's weights are not those that {self.folder.path} was trained with. Only a continuation "
+                "of ncm, c2prompt_plus or ridge without random features can move to another backbone.name."
+            )
+        return True
 
     def _checkpoints(self) -> Checkpoints:
         stores = self.folder.kept, self.folder.checkpoints
@@ -118,6 +146,10 @@ class Origin:
             f"{self.folder.path} has no state from the start of round {self.rounds_done}. It has: {available}. "
             f"Run it in a new directory with runtime.keep_rounds={self.rounds_done}."
         )
+
+
+def _can_move(settings: Settings) -> bool:
+    return methods.find(settings.method.name).can_change_backbone(settings.method)
 
 
 def _may_change(field: str, is_fork: bool) -> bool:

@@ -1,12 +1,13 @@
 """Gets the data, plans the tasks, and decodes the images that they use."""
 
 import hashlib
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from c2prompt_jax import scenarios
+from c2prompt_jax import methods, scenarios
 from c2prompt_jax.backends.prepared_data import PreparedData
+from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.messages import note
 from c2prompt_jax.base.reuse import reused
 from c2prompt_jax.base.settings import Settings
@@ -14,11 +15,14 @@ from c2prompt_jax.base.storage import cache_folder
 from c2prompt_jax.data import sources
 from c2prompt_jax.data.catalogue import Catalogue
 from c2prompt_jax.data.decoding import Centre, CropSource, Form
+from c2prompt_jax.data.joined import Store
 from c2prompt_jax.data.own.arrays import Arrays
+from c2prompt_jax.data.stamped import StampedStore
 from c2prompt_jax.data.store import ImageStore
+from c2prompt_jax.federation.backdoor import with_backdoor
 from c2prompt_jax.federation.modes import MODES
 from c2prompt_jax.federation.participation import with_participation
-from c2prompt_jax.scenarios.plan import check_plan, join
+from c2prompt_jax.scenarios.plan import Plan, check_plan, join
 
 _BLACK_BELOW = 16  # 12-bit values in a 16-bit file stay below that.
 
@@ -55,21 +59,40 @@ def prepare_data(settings: Settings, arrays: Arrays | None = None, as_first_rele
     check_scenario(catalogue)
     plan = scenario.plan(settings.scenario, catalogue, settings.seed)
     check_plan(plan, catalogue)
-    plan = with_participation(
-        plan, settings.federation, MODES[settings.federation.mode].participation(settings).flipped_clients
-    )
+    participation, images = MODES[settings.federation.mode].participation(settings), cast(Store, store)
+    plan = with_participation(plan, settings.federation, participation.flipped_clients)
+    if participation.backdoor_clients:
+        size = len(catalogue.labels)
+        plan, catalogue, originals = with_backdoor(plan, catalogue, participation, settings.seed)
+        images = StampedStore(store, size, originals)
+    plan = _with_unlabelled(plan, settings)
 
     needs: dict[Form, list[np.ndarray]] = {centre: plan.tested}
     for form in {training_form, centre} if settings.train.cached_queries else {training_form}:
         needs[form] = needs.get(form, []) + [holding.rows for holding in plan.holdings]
-    store.prepare({form: join(parts) for form, parts in needs.items()})
-    data = PreparedData(catalogue, plan, store, centre, training_form, description)
+    images.prepare({form: join(parts) for form, parts in needs.items()})
+    data = PreparedData(catalogue, plan, images, centre, training_form, description)
     if 2 * (black := int((data.sample.max((1, 2, 3)) < _BLACK_BELOW).sum())) > len(data.sample):
         note(
             f"{black} of {len(data.sample)} sampled images come out black. If their values fill only part of their "
             "type, as those of 16-bit scans do, give the values of black and white, as in data.pixel_range=0,4095."
         )
     return data
+
+
+def _with_unlabelled(plan: Plan, settings: Settings) -> Plan:
+    if not plan.unlabelled:
+        return plan
+    if settings.federation.mode != "federated" or not methods.find(settings.method.name).uses_unlabelled(
+        settings.method
+    ):
+        note(f"This run has no use for the {len(join(plan.unlabelled)):,} images without labels, so they are left out.")
+        return plan
+    if settings.evaluation.references:
+        raise C2PromptError(
+            "evaluation.references trains each task alone, which a client without labels cannot. Unset it."
+        )
+    return plan.with_unlabelled_clients()
 
 
 def _describe(catalogue: Catalogue, store: ImageStore, own: bool) -> dict[str, Any]:

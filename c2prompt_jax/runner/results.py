@@ -14,8 +14,6 @@ from c2prompt_jax.config.fingerprints import describe_method
 from c2prompt_jax.equations.metrics import CONVENTIONS, summarize
 from c2prompt_jax.federation.server import LARGEST_MATRIX, Server
 from c2prompt_jax.federation.state import RunState
-from c2prompt_jax.methods import Method
-from c2prompt_jax.methods.requests import Minimise, is_training
 from c2prompt_jax.runner.engine import Engine
 from c2prompt_jax.scenarios.timeline import Timeline
 from c2prompt_jax.store.results import FORMAT, History, rounded
@@ -62,12 +60,14 @@ def build_report(
         "client_metrics": _client_metrics(history, np.array(test["accuracy"], float), timeline),
         "held_out": _held_out(engine, history),
         "validation": _section(history, "validation", timeline),
+        "attack_success": _by_phase(history, "test", "attack_success"),
+        "personal_models": engine.mode.method.has_client_models or engine.mode.personal_predictor(state) is not None,
         "references": references,
         "class_names": timeline.class_names,
         "tasks": [asdict(task) for task in timeline.tasks],
         "bytes": {way: sum(entry[f"bytes_{way}"] for entry in history.rounds) for way in ("up", "down")},
         "parameters": parameters_of(engine.server),
-        "client_memory": client_memory_bytes(engine.server.method),
+        "client_memory": client_memory_bytes(engine.server),
         "matrices": _matrices(engine, state, history),
         "rounds": history.rounds,
         "timings": {**history.seconds, "total": sum(history.seconds.values())},
@@ -114,9 +114,16 @@ def _section(
         return section
     section["client_accuracy"] = _client_accuracy(history.scores[-1][name].get("client_accuracy"))
     return section | {
+        "novelty": _by_phase(history, name, "novelty"),
         "task_free": _section(history, f"{name}_task_free", timeline) if timeline.task_known else section,
         "within_task": _section(history, f"{name}_within_task", timeline),
     }
+
+
+def _by_phase(history: History, split: str, name: str) -> list[Any] | None:
+    """Of a score that most runs do not have."""
+    found = [scores.get(split, {}).get(name) for scores in history.scores]
+    return found if any(each is not None for each in found) else None
 
 
 def _client_accuracy(by_client: list[float | None] | None) -> dict[str, Any] | None:
@@ -153,14 +160,15 @@ def _held_out(engine: Engine, history: History) -> dict[str, Any] | None:
 
 def parameters_of(server: Server) -> dict[str, int]:
     """How many values one client trains."""
-    trainings = [each for each in server.round_shapes().requests if isinstance(each, Minimise) and is_training(each)]
-    counts = server.method.trained_parameters(one_client(trainings[0].params) if trainings else {})
+    training = server.round_shapes().training
+    counts = server.method.trained_parameters(one_client(training.params) if training else {})
     return counts | {"total": sum(counts.values())}
 
 
-def client_memory_bytes(method: Method) -> dict[str, int]:
+def client_memory_bytes(server: Server) -> dict[str, int]:
     """The room that each entry takes at one client."""
-    return {name: size_in_bytes(one_client(entry)) for name, entry in initial_memory(method).items()}
+    entries = server.init().clients if server.rule.memories else initial_memory(server.method)
+    return {name: size_in_bytes(one_client(entry)) for name, entry in entries.items()}
 
 
 def _matrices(engine: Engine, state: RunState, history: History) -> dict[str, Any]:

@@ -1,14 +1,12 @@
 """Opens a trained model from a work directory or an export, and writes exports. Only JSON and arrays are read."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from c2prompt_jax.backbone.loading import load_weights
 from c2prompt_jax.backends.memory import initial_memory
 from c2prompt_jax.backends.vmap.planner import choose_precision
 from c2prompt_jax.base.errors import C2PromptError
@@ -18,12 +16,13 @@ from c2prompt_jax.base.storage import local_path
 from c2prompt_jax.config import resolve, resolve_stored
 from c2prompt_jax.config.fingerprints import describe_method, require_same_owner
 from c2prompt_jax.data.decoding import Centre
-from c2prompt_jax.federation.modes import MODES, Federated
+from c2prompt_jax.federation.modes import Federated, mode_of
 from c2prompt_jax.federation.state import RunState
 from c2prompt_jax.inference.forward import Frozen
 from c2prompt_jax.inference.model import Inputs, Model
 from c2prompt_jax.scenarios.timeline import Timeline
 from c2prompt_jax.store import exports
+from c2prompt_jax.store.lineage import stored_weights
 from c2prompt_jax.store.workdir import Workdir
 
 PathLike = str | os.PathLike[str]
@@ -33,6 +32,7 @@ class _Stored(NamedTuple):
     manifest: dict[str, Any]
     mode: Federated
     state: RunState
+    unknown_thresholds: dict[str, float]
 
 
 def load(
@@ -50,7 +50,14 @@ def load(
     centre = Centre.of(settings.data, settings.backbone.image_size)
     inputs = Inputs(centre, settings.data.pixel_range, stored.manifest.get("colour", False))
     frozen = jax.device_put(Frozen(prepared, mode.members[0].method.first_block))
-    return Model(frozen, mode.models_for(stored.state, client), mode.timeline, inputs, client)
+    return Model(
+        frozen,
+        mode.models_for(stored.state, client),
+        mode.timeline,
+        inputs,
+        client,
+        lambda model: stored.unknown_thresholds,
+    )
 
 
 def export(
@@ -73,7 +80,15 @@ def export(
     stored.mode.require_shared_model(stored.state)
     shape = stored.mode.backbone.architecture
     arrays = {name: np.asarray(leaf, order="C") for name, leaf in stored.mode.arrays_to_predict(stored.state).items()}
-    exports.write_export(folder, arrays, stored.manifest, stored.mode.settings, shape, stored.state.rounds_done)
+    exports.write_export(
+        folder,
+        arrays,
+        stored.manifest,
+        stored.mode.settings,
+        shape,
+        stored.state.rounds_done,
+        stored.unknown_thresholds,
+    )
     return folder
 
 
@@ -83,22 +98,11 @@ def _open(path: PathLike, backbone: PathLike | None) -> _Stored:
     with plain_failures(), audience(to_stderr=True):
         manifest = exports.read_description(folder.path) if is_export else folder.require_manifest()
         require_same_owner(manifest)
-        settings, trained_with = resolve_stored(manifest["config"]), manifest["weights"]
-        name = os.fspath(backbone or trained_with["folder"] or settings.backbone.name)
-        if not (backbone or trained_with["revision"] or name.startswith("random:") or Path(name).exists()):
-            raise C2PromptError(
-                f"The backbone was the folder {name}. Say where it is now, as `backbone` or --backbone."
-            )
-        revision = None if backbone else trained_with["revision"]
-        weights = load_weights(replace(settings.backbone, name=name), revision, trained_with["fingerprint"])
-        if weights.fingerprint != trained_with["fingerprint"]:
-            raise C2PromptError(
-                f"The weights of {name} are not those that {folder.path} was trained with. Give those as `backbone`."
-            )
+        settings, weights = resolve_stored(manifest["config"]), stored_weights(manifest, folder.path, backbone)
         if describe_method(settings.method.name) != manifest.get("method"):
             note(f"The source of the method {settings.method.name} has changed since this model was trained.")
 
-        mode = MODES[settings.federation.mode](settings, Timeline.from_dict(manifest["timeline"]), weights.backbone)
+        mode = mode_of(settings, Timeline.from_dict(manifest["timeline"]), weights)
         shapes = [
             RunState(0, jax.eval_shape(each.method.init), None, initial_memory(each.method)) for each in mode.members
         ]
@@ -107,10 +111,14 @@ def _open(path: PathLike, backbone: PathLike | None) -> _Stored:
             state = RunState(
                 manifest["rounds_done"], exports.read_state(folder.path, template.method, manifest["checksum"])
             )
+            thresholds = manifest.get("unknown_thresholds", {})
         elif checkpoint := folder.checkpoints.restore(template.method, clients=template.clients):
             state = RunState(checkpoint.rounds_done, checkpoint.state, None, checkpoint.clients)
+            was_tested = state.rounds_done % mode.timeline.rounds_per_phase == 0
+            validation = checkpoint.record["scores"][-1].get("validation", {}) if was_tested else {}
+            thresholds = validation.get("unknown_thresholds", {})
         else:
             raise C2PromptError(f"{folder.path} has no checkpoint yet. Run it for at least one round.")
         if state.rounds_done < mode.timeline.rounds:
             note(f"This is the model after {state.rounds_done} of the run's {mode.timeline.rounds} rounds.")
-    return _Stored(manifest, mode, state)
+    return _Stored(manifest, mode, state, thresholds)

@@ -26,6 +26,8 @@ def scalars_of(entry: dict[str, Any], scores: dict[str, Score]) -> dict[str, flo
     for name, score in scores.items():
         by_task = np.atleast_1d(np.array(score["accuracy"], float))
         found[f"{name}/accuracy"] = np.nanmean(by_task) if np.isfinite(by_task).any() else None
+        found |= {f"{name}/{key}": value for key, value in score.get("novelty", {}).items()}
+        found[f"{name}/attack_success"] = score.get("attack_success")
         if name != "held_out":
             found |= {f"{name}/task_{task}": accuracy for task, accuracy in enumerate(score["accuracy"])}
     return {name: float(value) for name, value in found.items() if isinstance(value, int | float)}

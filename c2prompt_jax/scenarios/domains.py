@@ -13,7 +13,7 @@ from c2prompt_jax.base.seeds import random_for
 from c2prompt_jax.base.text import find_name, natural_key
 from c2prompt_jax.data.catalogue import Catalogue, Split
 from c2prompt_jax.equations import partition
-from c2prompt_jax.scenarios.plan import Plan, Task, by_client, capped, check_size, last_phases, no_rows
+from c2prompt_jax.scenarios.plan import Plan, Task, by_client, capped, check_size, join, last_phases, no_rows
 
 TASK_KNOWN = False
 
@@ -29,6 +29,7 @@ class Settings:
     beta: Positive | None = None
     max_train_per_class: Count | None = None
     max_test_per_class: Count | None = None
+    unlabelled: str | None = None
 
 
 def check(settings: Settings, class_count: int) -> None:
@@ -46,7 +47,9 @@ def plan(settings: Settings, catalogue: Catalogue, seed: int) -> Plan:
         )
     check(settings, len(catalogue.class_names))
     domains = catalogue.domains
-    order, held_out = _choose_domains(settings, sorted(set(domains.tolist()), key=natural_key), seed)
+    names = sorted(set(domains.tolist()), key=natural_key)
+    without_labels = set(domains[catalogue.rows(Split.UNLABELLED)].tolist())
+    order, held_out, unlabelled = _choose_domains(settings, names, without_labels, seed)
     starts = [(max(0, index + 1 - settings.groups), index % settings.groups) for index in range(len(order))]
     phases = starts[-1][0] + 1
     check_size(settings.clients, phases, "scenario.clients and the domains")
@@ -68,26 +71,48 @@ def plan(settings: Settings, catalogue: Catalogue, seed: int) -> Plan:
         classes = tuple(range(len(catalogue.class_names)))
         tasks.append(Task(classes, phase, last_phase, by_client(train, owners), test, validation, order[index]))
 
+    def unlabelled_images(domain: str) -> np.ndarray:
+        """They are chosen without a look at any label."""
+        rows = join([rows_of(domain, split) for split in (Split.TRAIN, Split.UNLABELLED)])
+        most = settings.max_train_per_class and settings.max_train_per_class * len(catalogue.class_names)
+        return random_for(seed, "unlabelled images").permutation(rows)[:most]
+
     unseen = no_rows()
     if held_out is not None:
-        everything = np.concatenate([rows_of(held_out, split) for split in (Split.TEST, Split.VALIDATION, Split.TRAIN)])
-        unseen = capped(catalogue, everything, settings.max_test_per_class)
-    return Plan(tuple(tasks), settings.clients, phases, settings.rounds_per_phase, TASK_KNOWN, unseen, held_out)
+        splits = [Split.TEST, Split.VALIDATION] + [Split.TRAIN] * (held_out not in unlabelled)
+        unseen = capped(catalogue, join([rows_of(held_out, split) for split in splits]), settings.max_test_per_class)
+    further = tuple(filter(len, map(unlabelled_images, unlabelled)))
+    return Plan(
+        tuple(tasks), settings.clients, phases, settings.rounds_per_phase, TASK_KNOWN, unseen, held_out, further
+    )
 
 
-def _choose_domains(settings: Settings, names: list[str], seed: int) -> tuple[list[str], str | None]:
-    held_out = None if settings.held_out is None else names[find_name(settings.held_out, names, "scenario.held_out")]
+def _choose_domains(
+    settings: Settings, names: list[str], without_labels: set[str], seed: int
+) -> tuple[list[str], str | None, list[str]]:
+    """Those that are trained on, the one that is held out, and those whose clients have no labels."""
+    held_out, named = (
+        None if name is None else names[find_name(name, names, f"scenario.{field}")]
+        for field, name in (("held_out", settings.held_out), ("unlabelled", settings.unlabelled))
+    )
+    if named and held_out not in (None, named):
+        raise C2PromptError(
+            f"The domain {named} of scenario.unlabelled is scored as the held-out one, but scenario.held_out is "
+            f"{held_out}. Set that to None."
+        )
+    unlabelled = [name for name in names if name == named or name in without_labels]
+    held_out = held_out or named or next(iter(unlabelled), None)
     order = [names[find_name(name, names, "domain in scenario.order")] for name in settings.order or ()]
-    if len({*order, held_out}) <= len(order):
-        raise C2PromptError("scenario.order must name each domain once, and not the held-out one.")
+    if len(set(order) - {held_out, *unlabelled}) < len(order):
+        raise C2PromptError("scenario.order must name each domain once, and not the held-out or an unlabelled one.")
     shuffled = random_for(seed, "domain order").permutation(names).tolist()
-    order = order or [name for name in shuffled if name != held_out]
+    order = order or [name for name in shuffled if name not in (held_out, *unlabelled)]
     if len(order) < settings.groups:
         raise C2PromptError(
             f"scenario.groups is {settings.groups}, and each group needs a domain to train on, but there are only "
             f"{len(order)}. Lower scenario.groups, unset scenario.held_out, or add domains."
         )
-    return order, held_out
+    return order, held_out, unlabelled
 
 
 def _divide(labels: np.ndarray, clients: int, beta: float | None, seed: int) -> np.ndarray:

@@ -29,13 +29,17 @@ class Task:
     carried: int = 0  # The last `carried` of a client's images are ones that it also had in the previous phase.
     spans: Mapping[int, tuple[int, int]] | None = None  # Each client's first and last phase, if not the task's.
     flipped: frozenset[int] = frozenset()  # Clients that have the task's classes in reverse order.
+    unlabelled: frozenset[int] = frozenset()  # Clients of `train` whose labels are never read.
+    stamped: np.ndarray = field(default_factory=no_rows)  # Test images with a backdoor's trigger, and its label.
 
     @property
     def all_train(self) -> np.ndarray:
         return join(list(self.train.values()))
 
     def head_rows(self, labels: np.ndarray, client: int) -> np.ndarray:
-        """The row of the task's head for each dataset label. A flipped client has the rows in reverse."""
+        """Each dataset label's row of the head. A flipped client's are reversed, and an unlabelled client's are 0."""
+        if client in self.unlabelled:
+            return np.zeros_like(labels)
         order = np.argsort(self.classes)
         rows = order[np.searchsorted(self.classes, labels, sorter=order)]
         return len(self.classes) - 1 - rows if client in self.flipped else rows
@@ -60,6 +64,9 @@ class Plan:
     task_known: bool = True
     held_out: np.ndarray = field(default_factory=no_rows)  # Tested after every phase, and part of no task.
     held_out_name: str | None = None
+    unlabelled: tuple[
+        np.ndarray, ...
+    ] = ()  # The images of further clients, until `with_unlabelled_clients` adds those.
 
     @property
     def rounds(self) -> int:
@@ -69,7 +76,24 @@ class Plan:
     def tested(self) -> list[np.ndarray]:
         """Every set of images that is scored."""
         of_tasks = [rows for task in self.tasks for rows in (task.test, task.validation)]
-        return [*of_tasks, self.held_out] if len(self.held_out) else of_tasks
+        return [*of_tasks, *filter(len, [self.held_out, *(task.stamped for task in self.tasks)])]
+
+    @cached_property
+    def labelled_holdings(self) -> tuple[Holding, ...]:
+        return tuple(each for each in self.holdings if each.client not in self.tasks[each.task].unlabelled)
+
+    @property
+    def unlabelled_holdings(self) -> list[tuple[int, np.ndarray]]:
+        """Each such client, and its images."""
+        return [(client, task.train[client]) for task in self.tasks for client in sorted(task.unlabelled)]
+
+    def with_unlabelled_clients(self) -> "Plan":
+        """They follow the other clients, and take part in every phase. Each is counted among the first task's."""
+        first, added = self.tasks[0], dict(enumerate(self.unlabelled, self.clients))
+        spans = dict(first.spans or dict.fromkeys(first.train, (first.first_phase, first.last_phase)))
+        spans |= dict.fromkeys(added, (0, self.phases - 1))
+        first = replace(first, train={**first.train, **added}, spans=spans, unlabelled=frozenset(added))
+        return replace(self, tasks=(first, *self.tasks[1:]), clients=self.clients + len(added), unlabelled=())
 
     @cached_property
     def holdings(self) -> tuple[Holding, ...]:
@@ -91,6 +115,7 @@ class Plan:
                 train={client: rows + first_row for client, rows in task.train.items()},
                 test=task.test + first_row,
                 validation=task.validation + first_row,
+                stamped=task.stamped + first_row,
                 spans=task.spans
                 and {client: (first + self.phases, last + self.phases) for client, (first, last) in task.spans.items()},
             )

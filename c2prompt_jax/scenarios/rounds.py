@@ -29,6 +29,17 @@ class Round(NamedTuple):
     new: np.ndarray  # [H] those that start in this phase
     ended: np.ndarray  # [H] those that have ended once this phase is over
     started_tasks: np.ndarray  # [T]
+    unlabelled_images: np.ndarray | int = 0  # [K] of clients without labels, whose `class_counts` are zero
+
+    @property
+    def images(self) -> np.ndarray:
+        """Each client's training images, [K], with labels or without."""
+        return np.asarray(self.class_counts.sum(1) + self.unlabelled_images)
+
+    @property
+    def unlabelled(self) -> np.ndarray:
+        """Boolean [K]."""
+        return np.broadcast_to(np.asarray(self.unlabelled_images) > 0, self.active.shape)
 
     def by_task(self, federation: _HasHoldings) -> "Round":
         """The same round with `holding_ids`, `started`, `new` and `ended` given for tasks instead of holdings."""

@@ -14,7 +14,7 @@ from c2prompt_jax.scenarios.plan import Plan, Task, check_size, last_phases
 def plan(catalogue: Catalogue, rounds_per_phase: int) -> Plan:
     """One task for each site and phase with images. It lasts until that site's next task starts.
 
-    Sites that have only test images are held out together.
+    Sites that have no labelled training images are held out together, and their unlabelled ones stay with them.
     """
     assert catalogue.sites is not None
     site_names = sorted(set(catalogue.sites[catalogue.rows(Split.TRAIN)].tolist()), key=natural_key)
@@ -43,5 +43,8 @@ def plan(catalogue: Catalogue, rounds_per_phase: int) -> Plan:
     note("The table's client and phase columns define the tasks. Of scenario.*, only rounds_per_phase applies.")
     held_out = (rows := catalogue.rows(Split.TEST))[~trains[rows]]
     if visitors := some(np.unique(catalogue.sites[held_out])):
-        note(f"A site with only test rows is held out, and scored without a task: {visitors}.")
-    return Plan(tuple(tasks), len(site_names), len(phase_names), rounds_per_phase, True, held_out, visitors or None)
+        note(f"A site with no labelled training rows is held out, and scored without a task: {visitors}.")
+    sites = catalogue.sites[rows := catalogue.rows(Split.UNLABELLED)]
+    unlabelled = tuple(rows[sites == site] for site in sorted(set(sites.tolist()), key=natural_key))
+    counts = len(site_names), len(phase_names), rounds_per_phase
+    return Plan(tuple(tasks), *counts, True, held_out, visitors or None, unlabelled)

@@ -23,6 +23,7 @@ class TaskOutline:
     test_images: int
     validation_images: int
     spans: list[list[int]] | None = None  # Each client's first and last phase, if they may differ from the task's.
+    unlabelled_images: list[int] | None = None  # Each client's, if any has no labels. Its `train_counts` are zero.
 
     @classmethod
     def of(cls, task: Task, catalogue: Catalogue) -> "TaskOutline":
@@ -38,10 +39,16 @@ class TaskOutline:
             first_phase=task.first_phase,
             last_phase=task.last_phase,
             clients=list(held),
-            train_counts=[np.bincount(labels, minlength=len(task.classes)).tolist() for labels in held.values()],
+            train_counts=[
+                (np.bincount(labels, minlength=len(task.classes)) * (client not in task.unlabelled)).tolist()
+                for client, labels in held.items()
+            ],
             test_images=len(task.test),
             validation_images=len(task.validation),
             spans=[list(task.spans[client]) for client in held] if task.spans else None,
+            unlabelled_images=[len(held[client]) * (client in task.unlabelled) for client in held]
+            if task.unlabelled
+            else None,
         )
 
     @property
@@ -129,6 +136,13 @@ class Timeline:
             tasks, clients, first, last, self._padded([row for task in self.tasks for row in task.train_counts])
         )
 
+    @cached_property
+    def _unlabelled_images(self) -> np.ndarray:
+        """Of each holding."""
+        return np.array(
+            [count for task in self.tasks for count in task.unlabelled_images or [0] * len(task.clients)], int
+        )
+
     def seen_classes(self, phase: int) -> np.ndarray:
         """The real classes that have had a training image by the end of a phase, boolean [C]."""
         return np.isin(np.arange(len(self.class_names)), self.task_classes[self._trained_rows(phase)])
@@ -139,7 +153,7 @@ class Timeline:
         def own_part(task: TaskOutline) -> TaskOutline:
             own = [index for index, holder in enumerate(task.clients) if holder == client]
             counts, spans = ([column[index] for index in own] for column in (task.train_counts, task.client_spans))
-            return replace(task, clients=[0] * len(own), train_counts=counts, spans=spans)
+            return replace(task, clients=[0] * len(own), train_counts=counts, spans=spans, unlabelled_images=None)
 
         return replace(self, tasks=[own_part(task) for task in self.tasks], clients=1)
 
@@ -184,6 +198,7 @@ class Timeline:
             new=first == phase,
             ended=last <= phase,
             started_tasks=self.first_phases <= phase,
+            unlabelled_images=self._unlabelled_images[held] * active,
         )
 
     def _trained_rows(self, phase: int) -> np.ndarray:

@@ -22,6 +22,7 @@ import numpy as np
 from c2prompt_jax.base.arrays import PyTree, named_leaves
 from c2prompt_jax.base.errors import C2PromptError, first_line
 from c2prompt_jax.base.messages import note, some
+from c2prompt_jax.base.names import RULE_ENTRY
 from c2prompt_jax.store.migrations import split_off_client_memory
 
 FORMAT = 3
@@ -113,6 +114,13 @@ class Checkpoints:
             parts["state"], parts["clients"] = split_off_client_memory(
                 parts["state"], wanted["state"], wanted["clients"]
             )
+
+        # A run is also opened without its rule, to predict or to fork.
+        parts["clients"] = {
+            name: array
+            for name, array in parts["clients"].items()
+            if name in wanted["clients"] or not name.startswith(RULE_ENTRY)
+        }
 
         def tree(item: str, convert: Callable[[np.ndarray], Any]) -> PyTree:
             _require_fit(parts[item], wanted[item], self._path(number))

@@ -39,6 +39,7 @@ def write_export(
     settings: Settings,
     shape: Architecture,
     rounds_done: int,
+    unknown_thresholds: dict[str, float],
 ) -> None:
     config = {
         name: section for name, section in settings.to_dict().items() if name not in ("aggregator", "origin", "runtime")
@@ -54,6 +55,7 @@ def write_export(
         "weights": manifest["weights"] | {"name": name, "folder": None},
         "colour": manifest.get("colour", False),
         "rounds_done": rounds_done,
+        "unknown_thresholds": unknown_thresholds,
         "checksum": checksum(arrays, None),
         "method": manifest.get("method"),
         "config": config,

@@ -32,9 +32,9 @@ def manifest_of(
         "config": settings.to_dict(),
         "defaults": config.defaults_of(settings),
         "timeline": data.timeline.to_dict(),
-        "data": {"fingerprint": data.fingerprint},
+        "data": {"fingerprint": data.fingerprint, **data.unlabelled_fingerprint},
         "colour": data.has_colour,
-        "weights": {"fingerprint": weights.fingerprint, "revision": weights.revision, "folder": weights.folder},
+        "weights": weights.description(),
         "aggregator": rule,
         "method": describe_method(settings.method.name),
         "lineage": asdict(lineage),
@@ -97,6 +97,8 @@ def content_differences(current: Mapping[str, Any], stored: Mapping[str, Any]) -
     if current["weights"]["fingerprint"] != stored["weights"]["fingerprint"]:
         now, then = (manifest["config"]["backbone"]["name"] for manifest in (current, stored))
         differences.append(f"the weights differ (backbone.name is {now!r}, and was {then!r})")
+    if current["weights"].get("by_client") != stored["weights"].get("by_client"):
+        differences.append("the weights of backbone.by_client differ")
     if current["data"] != stored["data"]:
         differences.append("the data differs: its images or labels are not those that the run started with")
     if plan(current) != plan(stored):

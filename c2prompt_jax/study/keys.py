@@ -25,6 +25,10 @@ VARIANTS = {
     "federation.mode": "federated",
     "method.lcdc": True,
     "method.cpa": True,
+    "method.all_classes": False,
+    "method.pseudo_labels": False,
+    "train.mixstyle": 0.0,
+    "evaluation.novelty": None,
     "forked at round": None,
     "earlier rule": None,
 }

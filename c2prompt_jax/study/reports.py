@@ -26,7 +26,7 @@ from c2prompt_jax.study.groups import Benchmark, benchmarks_of
 from c2prompt_jax.study.runs import find_runs
 from c2prompt_jax.study.tables import require_row, tables_of, unfinished_table
 
-TABLES = ("accuracy", "differences", "cost", "validation", "unfinished")
+TABLES = ("accuracy", "differences", "further", "cost", "validation", "unfinished")
 _MOST_IMAGES, _MOST_ROWS_WITH_MATRICES = 12, 12
 _MARKER = ".c2prompt-report"
 _TABLE_FILES = rf"report\.html|tables\.(md|tex)|({'|'.join(TABLES)})(-benchmark\d+)?\.csv"

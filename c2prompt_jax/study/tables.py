@@ -8,6 +8,7 @@ import numpy as np
 from scipy import stats
 
 from c2prompt_jax.base.errors import unknown
+from c2prompt_jax.study.further_scores import FURTHER_SCORES
 from c2prompt_jax.study.groups import Benchmark, Row
 from c2prompt_jax.study.paper import paper_rows
 from c2prompt_jax.study.runs import Run
@@ -60,6 +61,7 @@ def tables_of(benchmark: Benchmark, convention: str | None, baseline: str | None
     tables = [
         _accuracy(benchmark, convention),
         _differences(benchmark, baseline),
+        _further(benchmark),
         _cost(benchmark),
         _validation(benchmark),
     ]
@@ -153,6 +155,16 @@ def paired_difference(differences: Collection[float]) -> dict[str, Entry]:
         margin = stats.t.ppf(0.975, len(differences) - 1) * mean.spread / len(differences) ** 0.5
         entries |= {"95 % from": Number(mean.value - margin), "to": Number(mean.value + margin)}
     return entries
+
+
+def _further(benchmark: Benchmark) -> Table:
+    scores = [score for score in FURTHER_SCORES if any(score.applies(row.first.results) for row in benchmark.shown)]
+    rows: list[dict[str, Entry]] = [
+        {"Method": row.label} | {score.title: _over_seeds(row, score.read) for score in scores}
+        for row in benchmark.shown
+        if scores
+    ]
+    return Table("further", "Further scores", rows, list(dict.fromkeys(score.legend for score in scores)))
 
 
 def _cost(benchmark: Benchmark) -> Table:

@@ -181,16 +181,18 @@ def _answers(rule: Rule, uploads: Uploads) -> dict[str, PyTree] | None:
     labels, width = (uploads if is_linear else example).heads["weight"].shape[1:]
 
     def answer(prompts: PyTree, previous: PyTree, head: PyTree, query: Array, padding: float) -> PyTree:
-        def forward(prompts: PyTree, batch: Batch) -> Array:
+        def forward(prompts: PyTree, batch: Batch, other_head: PyTree = None) -> Array:
             total = sum(jnp.sin(leaf).mean() for leaf in jax.tree.leaves(prompts))
-            return einsum("bd,yd->by", batch.query, jnp.cos(jnp.arange(labels * width)).reshape(labels, width)) * total
+            fixed = jnp.cos(jnp.arange(labels * width)).reshape(labels, width)
+            return einsum("bd,yd->by", batch.query, fixed if other_head is None else other_head["weight"]) * total
 
         mask = jnp.arange(len(query)) < len(query) - 1
         query = jnp.where(mask[:, None], query, padding)
         pixels, hidden = jnp.zeros((len(query), 8, 8, 3)), query[:, None].repeat(5, axis=1)
         batch = Batch(pixels, hidden, query, jnp.arange(len(query)) % labels, mask, jnp.ones(labels, bool))
         classes = jnp.eye(labels, uploads.class_counts.shape[1])
-        model = ClientModel(prompts, previous, head, uploads.round, classes, forward)
+        entries = {name: memory.init((prompts, head)) for name, memory in rule.memories.items()}
+        model = ClientModel(prompts, previous, head, uploads.round, classes, forward, head, 0.5, entries, entries)
         for name, penalty in rule.penalties.items():
             if jnp.shape(penalty(model, batch)) not in ((), mask.shape):
                 raise C2PromptError(f"the penalty {name!r} must be a scalar, or have one value for each image.")

@@ -13,10 +13,10 @@ from sklearn.neighbors import NearestCentroid
 import c2prompt_jax as c2
 from c2prompt_jax.backbone.random import random_architecture, random_backbone
 from c2prompt_jax.config import resolve
+from c2prompt_jax.equations.ridge import choose_regulariser
 from c2prompt_jax.federation.modes import Federated
 from c2prompt_jax.federation.server import Server
 from c2prompt_jax.methods.parts.prompts.prefix_slots import PrefixSlots
-from c2prompt_jax.methods.parts.ridge_regression import choose_regulariser
 from c2prompt_jax.methods.prompting import fed_dual, fed_l2p
 from c2prompt_jax.runner.results import parameters_of
 from c2prompt_jax.scenarios.timeline import TaskOutline, Timeline

@@ -9,21 +9,33 @@ import pytest
 
 import c2prompt_jax as c2
 from c2prompt_jax import methods
+from c2prompt_jax.base.names import METHOD_FOLDERS
 from c2prompt_jax.methods import registry
 from c2prompt_jax.testing import check_method
 from tests.colours import QUICK_SYNTHESIS
 from tests.methods.sound_head import Head, Logits, Loss, assert_fails, check, cross_entropy, head_with
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-QUICK = {"first_block": 10, **QUICK_SYNTHESIS}  # Two tuned blocks compile sooner than twelve.
+QUICK = {
+    "first_block": 10,
+    "projector_widths": (9, 5),
+    **QUICK_SYNTHESIS,
+}  # Two tuned blocks compile sooner than twelve.
+
+
+WITH_A_SERVERS_MODEL = [name for name in methods.NAMES if not methods.find(name).has_client_models]
+UNLABELLED = {"scenario.unlabelled": "striped", "scenario.groups": 1, "scenario.clients": 3}
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "linear" else pytest.param(name, marks=pytest.mark.slow) for name in methods.NAMES]
+    "name", [name if name == "linear" else pytest.param(name, marks=pytest.mark.slow) for name in WITH_A_SERVERS_MODEL]
 )
 def test_built_in_methods_pass(name):
     quick = {f"method.{field}": QUICK[field] for field in QUICK.keys() & vars(methods.find(name).Settings())}
-    assert check_method(name, fields=quick) is None
+    if METHOD_FOLDERS[name] == "unlabelled":
+        assert check_method(name, fields=quick | UNLABELLED, scenarios="domains") is None
+    else:
+        assert check_method(name, fields=quick) is None
 
 
 @pytest.mark.slow

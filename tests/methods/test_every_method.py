@@ -12,12 +12,15 @@ from tests.toys import assert_agree, assert_identical
 
 pytestmark = pytest.mark.slow
 
-# With new classes, `check_method` tries every method, and `test_forgetting.py` what the other baselines retain.
+ON_DOMAINS = ("lorm", "fed_mos", "stsa", "lwf", "regmean", "glfc", "fedweit")  # Between them, every shared part.
+# Without the task, `check_method` tries every method, and `test_forgetting.py` what the other baselines retain.
+# Methods whose clients have the only models are in `new_knowledge/test_models.py`.
 CASES = [
     (method, scenario)
     for method in c2.methods.NAMES
     for scenario in SCENARIOS
-    if scenario != "class_incremental" or METHOD_FOLDERS[method] in ("prompting", "frozen")
+    if not c2.methods.find(method).has_client_models
+    if scenario == "overlapping" or METHOD_FOLDERS[method] in ("prompting", "frozen") or method in ON_DOMAINS
 ]
 
 

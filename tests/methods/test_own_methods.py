@@ -66,7 +66,7 @@ def test_replay_forgets_less_resumes_and_sends_no_exemplar(tmp_path):
 
 
 def test_lora_learns_and_sends_only_its_factors():
-    engine = engine_of(example("lora"), scenario="overlapping", method__rank=3)
+    engine = engine_of(example("lora"), scenario="overlapping", method__rank=3, method__first_block=6)
     state, log = engine.round(engine.init())
     assert all(
         np.abs(factors["up"]).max() > 0.01 for block in state.method["lora"].values() for factors in block.values()

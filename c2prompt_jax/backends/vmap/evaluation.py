@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
+from scipy.special import logsumexp
 
 from c2prompt_jax.backends.prepared_data import PreparedData
 from c2prompt_jax.backends.vmap import tracing
@@ -12,14 +13,15 @@ from c2prompt_jax.backends.vmap.mesh import held_here
 from c2prompt_jax.backends.vmap.planner import Execution
 from c2prompt_jax.base.arrays import Array
 from c2prompt_jax.base.errors import C2PromptError
-from c2prompt_jax.inference import forward
+from c2prompt_jax.inference import forward, novelty
 from c2prompt_jax.inference.forward import Frozen
 from c2prompt_jax.inference.scores import Evaluation, Predictions, Score, percent, split_scores
 from c2prompt_jax.inference.trained import TrainedModel
-from c2prompt_jax.methods.predictor import PixelPredictor
+from c2prompt_jax.methods.predictor import PixelPredictor, Predictor
 from c2prompt_jax.methods.requests import Evaluate
 from c2prompt_jax.scenarios.plan import join, no_rows
 
+Reader = Callable[[np.ndarray], Array | None]
 TaskFreeAnswers = dict[int | None, dict[int, int]]  # The class given to each image's row, by the model's client.
 
 
@@ -68,6 +70,16 @@ class Evaluator:
             personal = list(self._personal_guesses(request, split))
             scores |= split_scores(guesses, personal, plan, labels, phase)
             everything += guesses + personal
+            if request.detects and (self._tests or split != "test"):
+                scores[split]["novelty"] = novelty.detection(models, self._novelty, plan, labels, split)
+        if request.known_share is not None and "validation" in scores:
+            scores["validation"]["unknown_thresholds"] = self.thresholds(models, request.known_share)
+        if (
+            self._tests
+            and not request.split
+            and (attacked := [task for task in started if len(plan.tasks[task].stamped)])
+        ):
+            scores["test"]["attack_success"] = self._attack_success(models, attacked)
         if self._tests and len(unseen := plan.held_out) and not request.split:
             given = self.guess([(model, None) for model in models], unseen)
             scores["held_out"] = {
@@ -93,6 +105,10 @@ class Evaluator:
             guesses[question].append(best if task is None else self._data.timeline.task_classes[task, best])
         return [join(parts) for parts in guesses]
 
+    def thresholds(self, models: list[TrainedModel], known_share: float) -> dict[str, float]:
+        placed, data = list(map(self._placed, models)), self._data
+        return novelty.thresholds(placed, self._novelty, data.plan, data.catalogue.labels, known_share)
+
     def release(self) -> None:
         """Gives up the memory of the kept first-block inputs, for good."""
         self._hidden, self._hidden_bytes = {}, 0
@@ -104,14 +120,10 @@ class Evaluator:
         self, questions: list[tuple[TrainedModel, int | None]], rows: np.ndarray, without_task: int | None = None
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Batch by batch, each question's position and its `TrainedModel.columns`."""
-        read: Callable[[np.ndarray], Array | None] = self._encode
-        size = self._execution.test_batch
-        if isinstance(questions[0][0].predictor, PixelPredictor):
-            read = self._pixels
-        elif not any(
+        reads = (
             tracing.predictor_reads_pixels(self._frozen.backbone, model.predictor, task) for model, task in questions
-        ):
-            read, size = _nothing, self._execution.query_test_batch
+        )
+        read, size = self._reader(questions[0][0].predictor, partial(any, reads))
         for index, (batch, query) in enumerate(self._batches(rows, size)):
             inputs, count = read(batch), int((batch >= 0).sum())
             for question, (model, task) in enumerate(questions):
@@ -122,6 +134,40 @@ class Evaluator:
                     told = "without a task" if task is None else f"of task {task}"
                     raise C2PromptError(f"A test logit {told} is not finite after round {model.round}.")
                 yield question, model.columns(logits, self._data.timeline, task)
+
+    def _reader(self, predictor: Predictor, reads_tokens: Callable[[], bool]) -> tuple[Reader, int]:
+        """What gives a batch's inputs besides its queries, and the size of a batch."""
+        if isinstance(predictor, PixelPredictor):
+            return self._pixels, self._execution.test_batch
+        return (
+            (self._encode, self._execution.test_batch)
+            if reads_tokens()
+            else (_nothing, self._execution.query_test_batch)
+        )
+
+    def _novelty(self, model: TrainedModel, rows: np.ndarray) -> np.ndarray:
+        """As `Model.novelty` gives it. The energy is taken from the logits, whose program is already compiled."""
+        frozen, predictor = self._frozen, model.predictor
+        if type(predictor).unknown_score is Predictor.unknown_score:
+            return np.concatenate([-logsumexp(logits, 1) for _, logits in self._logits([(model, None)], rows)])
+        read, size = self._reader(predictor, partial(tracing.unknown_score_reads_pixels, frozen.backbone, predictor))
+        seen = model.timeline.seen_classes(model.phase)
+        scores = [
+            forward.unknown_score(frozen, predictor, seen, read(batch), query)
+            for batch, query in self._batches(rows, size)
+        ]
+        return np.concatenate(self._execution.devices.fetch(scores))[: len(rows)]
+
+    def _attack_success(self, models: list[TrainedModel], tasks: list[int]) -> float | None:
+        """The percentage of stamped test images that get the attackers' class."""
+        plan, rows, given = self._data.plan, [], []
+        for task in tasks:
+            asked = [model for model in models if model.own_tasks[task] >= 0 or not plan.task_known]
+            given += self.guess(
+                [(model, task if plan.task_known else None) for model in asked], plan.tasks[task].stamped
+            )
+            rows += [plan.tasks[task].stamped] * len(asked)
+        return self.accuracy(join(rows), join(given))
 
     def _rows(self, split: str, task: int) -> np.ndarray:
         return getattr(self._data.plan.tasks[task], split) if self._tests or split != "test" else no_rows()
@@ -163,7 +209,7 @@ class Evaluator:
 
     def _personal_guesses(self, request: Evaluate, split: str) -> Iterator[Predictions]:
         """Each client's own model, on the tasks that it has trained."""
-        for task, client, _, first_phase, _ in self._data.plan.holdings if request.personal else ():
+        for task, client, _, first_phase, _ in self._data.plan.labelled_holdings if request.personal else ():
             if first_phase <= request.now.phase:
                 model = request.models[0]._replace(predictor=request.personal[client], client=client)
                 yield from self._guess_task([self._placed(model)], split, task)

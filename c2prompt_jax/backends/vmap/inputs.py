@@ -139,10 +139,13 @@ def look_up(table: Array, feed: Feed) -> Array:
     return table[feed.rows, feed.view_ids if table.shape[1] > 1 else 0]
 
 
+def kept_patches(shape: Architecture, dropped_share: float) -> int:
+    return max(1, round((1 - dropped_share) * (shape.tokens - shape.leading_tokens)))
+
+
 def drop_patches(batch: Batch, shape: Architecture, share: float) -> Batch:
     """Takes a random share of each image's patches out of `batch.hidden`. Its other tokens stay."""
-    patches = shape.tokens - shape.leading_tokens
-    remaining = max(1, round((1 - share) * patches))
+    patches, remaining = shape.tokens - shape.leading_tokens, kept_patches(shape, share)
 
     def of_image(key: Array, tokens: Array) -> Array:
         # Not the image's own key, which the method may use for something else.

@@ -101,6 +101,7 @@ class Job:
             return [first, *(batches.other_view(first, key, view, held.shapes, train) for view in range(request.views))]
         if not len(shapes := held.shapes[: held.arriving if request.arriving else None]):
             return []
+        shapes = shapes[:1] if request.once else shapes
         one_pass = batches.draw_schedule(key, shapes, train, batch_size, 1)
         return [one_pass if request.augment else batches.without_augmentation(one_pass, shapes)]
 

@@ -53,9 +53,17 @@ def reads_pixels(backbone: Backbone, request: OverImages | Minimise, size: int) 
     return _trace_pass(backbone, request, size).reads(*_COSTLY)
 
 
+def reads_hidden(backbone: Backbone, request: Minimise, size: int) -> bool:
+    return _trace_training(_terms, backbone, request, size).reads("hidden")
+
+
 def predictor_reads_pixels(backbone: Backbone, predictor: Predictor, task: int | None) -> bool:
     batch = example_batch(backbone.architecture, 1, 1)
     return _Trace(_predict, backbone, batch, predictor, task).reads(*_COSTLY)
+
+
+def unknown_score_reads_pixels(backbone: Backbone, predictor: Predictor) -> bool:
+    return _Trace(_score_unknown, backbone, example_batch(backbone.architecture, 1, 1), predictor).reads(*_COSTLY)
 
 
 def teacher_varies(backbone: Backbone, request: Minimise, size: int) -> bool:
@@ -91,6 +99,10 @@ def _teach(backbone: Backbone, batch: Batch, objective: Any, params: PyTree, own
 
 def _terms(backbone: Backbone, batch: Batch, objective: Any, params: PyTree, own: PyTree) -> PyTree:
     return objective.terms(backbone, params, own, batch._replace(targets=objective.teach(backbone, params, own, batch)))
+
+
+def _score_unknown(backbone: Backbone, batch: Batch, predictor: Predictor) -> PyTree:
+    return predictor.unknown_score(backbone, batch.hidden, batch.query)
 
 
 def _predict(backbone: Backbone, batch: Batch, predictor: Predictor, task: Any) -> PyTree:

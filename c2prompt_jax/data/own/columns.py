@@ -9,7 +9,7 @@ from c2prompt_jax.base.messages import some
 from c2prompt_jax.base.settings import DataSettings
 from c2prompt_jax.base.text import canonical
 from c2prompt_jax.data.catalogue import Split
-from c2prompt_jax.data.own.labels import missing, same_value
+from c2prompt_jax.data.own.labels import at_unlabelled_owner, missing, same_value
 from c2prompt_jax.data.own.listing import Listing
 from c2prompt_jax.data.splits import SPLIT_NAMES
 
@@ -103,7 +103,7 @@ def listing_of(table: Table, settings: DataSettings, split: Split, by_domain: bo
     stated_splits = [SPLIT_NAMES[canonical(cell)] for cell in splits] if splits else [split] * len(names)
     unused = [name for name in header if name and name not in chosen.values()]
     if labels:
-        _refuse_blank_labels(table, labels, stated_splits)
+        _refuse_blank_labels(table, labels, stated_splits, clients or domains)
     elif "label" not in chosen and "label" not in stated and (one_hot := _one_hot(table, unused, settings)):
         labels, unused = one_hot[0], [name for name in unused if name not in one_hot[1]]
     elif not is_test:
@@ -142,11 +142,13 @@ def _lines(table: Table, cells: Sequence[str], holds: Callable[[str], bool]) -> 
     return [line for line, cell in zip(table.lines, cells, strict=True) if holds(cell)]
 
 
-def _refuse_blank_labels(table: Table, labels: list[str], splits: list[Split]) -> None:
-    """Refuses a blank label, unless the whole test or validation split is blank, as in a competition."""
+def _refuse_blank_labels(table: Table, labels: list[str], splits: list[Split], owners: list[str] | None) -> None:
+    """Refuses a blank label, unless its client or domain has no training label, or its split of tests has none."""
+    trains = [split in (Split.TRAIN, Split.UNDECIDED) for split in splits]
+    excused = at_unlabelled_owner(list(map(bool, labels)), trains, owners)
     labelled = {Split.TRAIN} | {split for label, split in zip(labels, splits, strict=True) if label}
-    rows = zip(table.lines, labels, splits, strict=True)
-    if blank := [line for line, label, split in rows if not label and split in labelled]:
+    rows = zip(table.lines, labels, splits, excused, strict=True)
+    if blank := [line for line, label, split, is_excused in rows if not (label or is_excused) and split in labelled]:
         raise C2PromptError(
             f"{table.source} has no label on line {some(blank)}. Fill it in, or write NA to leave the image out."
         )

@@ -32,6 +32,18 @@ def missing(cells: Iterable[str], marks: Sequence[str] | None, none_is_a_name: b
     return {cell for cell in distinct if canonical(cell) in wanted}
 
 
+def at_unlabelled_owner(
+    has_label: Sequence[bool], trains: Sequence[bool], owners: Sequence[str | None] | None
+) -> np.ndarray:
+    """Marks the rows of each client or domain that has training images, and a label for none of them."""
+    if not owners:
+        return np.zeros(len(has_label), bool)
+    names, training = np.array([canonical(owner or "") for owner in owners]), np.asarray(trains)
+    return np.asarray(
+        np.isin(names, names[training]) & ~np.isin(names, names[training & np.asarray(has_label)]) & (names != "")
+    )
+
+
 def classes_of(labels: Sequence[str], case_sensitive: bool, are_cells: bool) -> tuple[tuple[str, ...], np.ndarray]:
     """Class names in natural order, and each image's class. Only cells of a table are read as numbers."""
     names, spellings = {label: tidy(readable(label)) for label in set(labels)}, defaultdict(set)

@@ -12,7 +12,7 @@ from c2prompt_jax.base.settings import DataSettings
 from c2prompt_jax.base.text import enumerate_names, readable
 from c2prompt_jax.data.catalogue import Catalogue, Split
 from c2prompt_jax.data.dataset import Dataset, Encoded, Images
-from c2prompt_jax.data.own.labels import classes_of, missing, same_value
+from c2prompt_jax.data.own.labels import at_unlabelled_owner, classes_of, missing, same_value
 from c2prompt_jax.data.splits import settle_splits
 
 _COLUMNS = ("names", "images", "labels", "splits", "groups", "clients", "phases", "domains")
@@ -91,11 +91,20 @@ def to_dataset(listing: Listing, settings: DataSettings) -> Dataset:
 
 
 def _labelled(listing: Listing, settings: DataSettings) -> Listing:
+    """Leaves out images without a label, except the training images of a client or domain that has none."""
     marks = {""} | (missing(listing.labels, settings.missing) if listing.labels_are_cells else set())
-    unlabelled = [row for row, label in enumerate(listing.labels) if label in marks]
-    if len(unlabelled) == len(listing.labels):
+    has_label = np.array([label not in marks for label in listing.labels], bool)
+    if not has_label.any():
         raise C2PromptError(f"No image of {listing.layout} has a label.")
-    if not unlabelled:
+    trains = np.isin(listing.splits, (Split.TRAIN, Split.UNDECIDED))
+    if (
+        kept := trains & at_unlabelled_owner(has_label.tolist(), trains.tolist(), listing.clients or listing.domains)
+    ).any():
+        stand_in = listing.labels[has_label.argmax()]
+        labels = [stand_in if is_kept else label for label, is_kept in zip(listing.labels, kept, strict=True)]
+        splits = [Split.UNLABELLED if is_kept else split for split, is_kept in zip(listing.splits, kept, strict=True)]
+        listing = replace(listing, labels=labels, splits=splits)
+    if not (unlabelled := np.flatnonzero(~has_label & ~kept).tolist()):
         return listing
     names, written = (listing.names[row] for row in unlabelled), sorted(marks - {""})
     remedy = f" If {some(written)} is a class, list only the real marks in data.missing." if written else ""
@@ -121,8 +130,9 @@ def _splits(listing: Listing, sites: np.ndarray | None) -> np.ndarray:
     at_training_site = (
         np.isin(sites, sites[trains]) if sites is not None and trains.any() else np.ones(len(splits), bool)
     )
-    splits[at_training_site], splits[~at_training_site] = (
-        settle_splits(splits[at_training_site], f"The data in {listing.layout}"),
-        Split.TEST,
+    labelled = splits != Split.UNLABELLED
+    splits[labelled & at_training_site] = settle_splits(
+        splits[labelled & at_training_site], f"The data in {listing.layout}"
     )
+    splits[labelled & ~at_training_site] = Split.TEST
     return splits

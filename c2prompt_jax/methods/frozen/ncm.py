@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class Settings:
     name: str = "ncm"
     distance: Literal["euclidean", "cosine"] = "euclidean"
+    pseudo_labels: bool = False
 
 
 @pytree

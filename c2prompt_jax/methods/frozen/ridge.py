@@ -30,6 +30,7 @@ class Settings:
     name: str = "ridge"
     regulariser: Positive | None = None
     random_features: RandomFeatures = 0
+    pseudo_labels: bool = False
 
 
 @pytree

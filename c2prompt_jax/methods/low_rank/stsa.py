@@ -1,24 +1,17 @@
 """STSA (Guan et al., WWW 2026): adapters learn the first phase, and ridge regression does the rest."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
-
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.tree_util import Partial
+from dataclasses import dataclass
+from typing import ClassVar
 
 from c2prompt_jax.aggregation import Uploads
-from c2prompt_jax.base.arrays import Array, PyTree
+from c2prompt_jax.base.arrays import PyTree
 from c2prompt_jax.base.schema import Count, Index, PartShare, Positive
-from c2prompt_jax.methods import STATIC, Batch, Classifier, Clients, Predictor, Round, Rows, pytree
+from c2prompt_jax.methods import Classifier, Clients, Predictor, Round, Rows
 from c2prompt_jax.methods.parts import ridge_regression as ridge
-from c2prompt_jax.methods.parts.encoders import Adapters, Encoder, blocks_from
+from c2prompt_jax.methods.parts.adapted_ridge import AdaptedFeatures, RidgePredictor, blank_ridge, solved_ridge
+from c2prompt_jax.methods.parts.encoders import Adapters, blocks_from
 from c2prompt_jax.methods.parts.tuning import State, TaskLoss, Tuning, TuningSettings
-
-if TYPE_CHECKING:
-    from c2prompt_jax.backbone.vit import Backbone
 
 
 @dataclass(frozen=True)
@@ -30,30 +23,6 @@ class Settings(TuningSettings):
     adapter_dropout: PartShare = 0.1
     random_features: ridge.RandomFeatures = 1250
     regulariser: Positive | None = 1e6
-
-
-@pytree
-class AdaptedFeatures:
-    encoder: Encoder
-    params: PyTree
-    projection: PyTree  # [D, F], or None
-    class_count: int = field(metadata=STATIC)
-
-    def __call__(self, backbone: "Backbone", hidden: Array) -> Array:
-        features = self.encoder.features(backbone, self.params, hidden, None)
-        return features if self.projection is None else ridge.project(self.projection, features)
-
-    def statistics(self, backbone: "Backbone", own: None, batch: Batch) -> PyTree:
-        return ridge.sums_and_gram(self(backbone, batch.hidden), self.class_count, batch)
-
-
-@pytree
-class RidgePredictor(Predictor):
-    features: AdaptedFeatures
-    classifier: Classifier
-
-    def predict(self, backbone: "Backbone", hidden: Array, query: Array, task: Array | None) -> Array:
-        return self.classifier(self.features(backbone, hidden), task)
 
 
 class Stsa(Tuning):
@@ -69,9 +38,7 @@ class Stsa(Tuning):
 
     def init(self) -> State:
         width = self.settings.random_features or self.federation.width
-        rows, counts = jnp.zeros((self.federation.class_count, width)), jnp.zeros(self.federation.class_count)
-        statistics = {"sums": rows, "images": counts, "gram": jnp.zeros((width, width))}
-        return super().init() | {"statistics": statistics, "ridge": {"weight": rows, "bias": counts}}
+        return super().init() | blank_ridge(self.federation.class_count, width)
 
     def start_phase(self, state: State, now: Round, clients: Clients) -> State:
         return state if self._adapts(now) else self._solved(state, now, clients)
@@ -102,12 +69,8 @@ class Stsa(Tuning):
         return AdaptedFeatures(self.encoder, state["model"]["encoder"], projection, federation.class_count)
 
     def _solved(self, state: State, now: Round, clients: Clients) -> State:
-        function = Partial(AdaptedFeatures.statistics, self._features(state, lambda drawn: drawn))
-        statistics = jax.tree.map(
-            np.add, clients.pool("Gram matrices", function, augment=False), jax.device_get(state["statistics"])
-        )
-        solved = {"statistics": statistics, "ridge": ridge.solve_ridge(statistics, self.settings.regulariser)}
-        state = state | jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), solved)
+        features = self._features(state, lambda drawn: drawn)
+        state = state | solved_ridge(state["statistics"], features, clients, self.settings.regulariser)
         clients.send(Rows(state["ridge"], self.federation.seen_classes(now)))
         return state
 

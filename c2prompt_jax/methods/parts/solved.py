@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,8 @@ import numpy as np
 from jax.tree_util import Partial
 
 from c2prompt_jax.aggregation import Uploads
-from c2prompt_jax.base.arrays import Array, einsum, pytree
+from c2prompt_jax.base.arrays import Array, PyTree, einsum, pytree
+from c2prompt_jax.equations.drift import Drift
 from c2prompt_jax.methods.clients import Clients
 from c2prompt_jax.methods.interface import Method
 from c2prompt_jax.methods.markers import ByClass, Rows
@@ -50,8 +52,38 @@ def unchanged(query: Array) -> Array:
     return query
 
 
+@dataclass(frozen=True)
+class _PseudoLabelled:
+    """Stands for the clients `who` in `Solved.gather`."""
+
+    clients: Clients
+    who: np.ndarray
+    predictor: SolvedPredictor
+    seen: Array  # [C]
+
+    def pool(self, purpose: str, function: Partial) -> PyTree:
+        guessing = Partial(_with_guessed_labels, function, self.predictor, self.seen)
+        return self.clients.pool(f"{purpose} without labels", guessing, who=self.who)
+
+
+def _with_guessed_labels(
+    function: Partial, predictor: SolvedPredictor, seen: Array, backbone: "Backbone", own: None, batch: Batch
+) -> PyTree:
+    guesses = jnp.where(seen, predictor.predict(backbone, batch.hidden, batch.query, None), -jnp.inf).argmax(1)
+    relabelled = batch._replace(labels=guesses, labelled=batch.mask, classes=jnp.arange(len(seen)), class_mask=seen)
+    return function(backbone, own, relabelled)
+
+
 class Solved(Method):
     trains = False
+
+    @classmethod
+    def uses_unlabelled(cls, settings: Any) -> bool:
+        return getattr(settings, "pseudo_labels", False)  # A user's subclass may have other settings.
+
+    @classmethod
+    def can_change_backbone(cls, settings: Any) -> bool:
+        return not getattr(settings, "random_features", 0)
 
     @property
     def features(self) -> Callable[[Array], Array]:
@@ -71,13 +103,20 @@ class Solved(Method):
         return State({"sums": rows, "images": counts, **others}, {"weight": rows, "bias": counts})
 
     def start_phase(self, state: State, now: Round, clients: Clients) -> State:
+        """Clients without labels come second, and take the classes that the others' head gives their images."""
         if not now.joining.any():
             return state
-        arrived = self.gather(clients)
-        statistics = jax.tree.map(lambda old, new: np.asarray(old, float) + new, state.statistics, arrived)
-        state = State(*jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), (statistics, self.solve(statistics))))
-        clients.send(Rows(state.head, self._tested_classes(now)))
+        state = self._with_more(state, self.gather(clients))
+        if (unlabelled := now.joining & now.unlabelled).any():
+            guessing: Any = _PseudoLabelled(
+                clients, unlabelled, self.predictor(state, now), state.statistics["images"] > 0
+            )
+            state = self._with_more(state, self.gather(guessing))
+        clients.send(Rows(state.head, self._tested_classes(now)), now.active)
         return state
+
+    def on_new_backbone(self, old_state: State, drift: Drift) -> State:
+        return self._with_more(self.init(), drift.sums(jax.device_get(old_state.statistics)))
 
     def train(self, state: State, now: Round, clients: Clients) -> tuple[State, Uploads]:
         return state, no_uploads(self.federation, now)
@@ -87,6 +126,10 @@ class Solved(Method):
 
     def predictor(self, state: State, now: Round) -> SolvedPredictor:
         return SolvedPredictor(self.features, Classifier.of_classes(state.head, self.federation))
+
+    def _with_more(self, state: State, arrived: PyTree) -> State:
+        statistics = jax.tree.map(lambda old, new: np.asarray(old, float) + new, state.statistics, arrived)
+        return State(*jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), (statistics, self.solve(statistics))))
 
     def _tested_classes(self, now: Round) -> np.ndarray:
         """The real classes that a client tells apart, boolean [K, C] or [C]."""

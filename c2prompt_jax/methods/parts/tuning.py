@@ -89,6 +89,24 @@ class EncoderPixelPredictor(EncoderPredictor, PixelPredictor):
     pass
 
 
+@pytree
+class ModelPredictor(Predictor):
+    """For a `Model` that is one entry of a client's memory."""
+
+    encoder: Encoder
+    model: Model
+    task_classes: np.ndarray
+
+    def predict(self, backbone: "Backbone", hidden: Array, query: Array, task: Array | None) -> Array:
+        head = self.model["head"] if task is None else take(self.model["head"], self.task_classes[task])
+        return apply_head(head, self.encoder.features(backbone, self.model["encoder"], hidden, query))
+
+
+@pytree
+class ModelPixelPredictor(ModelPredictor, PixelPredictor):
+    pass
+
+
 class Tuning(Method):
     """As it stands, clients train one shared encoder and their tasks' rows, and the server averages them."""
 

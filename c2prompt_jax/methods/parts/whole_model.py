@@ -15,7 +15,7 @@ from c2prompt_jax.methods.clients import Clients
 from c2prompt_jax.methods.context import Federation
 from c2prompt_jax.methods.markers import AtClient
 from c2prompt_jax.methods.objective import Objective, Wrapped
-from c2prompt_jax.methods.parts.encoders import TunedWeights, blocks_from
+from c2prompt_jax.methods.parts.encoders import Encoder, TunedWeights, blocks_from
 from c2prompt_jax.methods.parts.heads import Heads
 from c2prompt_jax.methods.parts.tuning import Model, State, Tuning, TuningSettings
 from c2prompt_jax.methods.parts.uploads import no_uploads
@@ -52,7 +52,7 @@ class WholeModel(Tuning):
     def play_round(self, state: State, now: Round, clients: Clients) -> State:
         """Has the clients train, and merges their models."""
 
-    def build_encoder(self) -> TunedWeights:
+    def build_encoder(self) -> Encoder:
         return TunedWeights(blocks_from(self.settings.first_block, self.federation))
 
     def train(self, state: State, now: Round, clients: Clients) -> tuple[State, Uploads]:

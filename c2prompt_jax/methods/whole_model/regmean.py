@@ -71,7 +71,7 @@ def _merged_head(arrived: list[_HeadUpdate], off_diagonal: float) -> Heads:
         products = times_gram(grams[owners], updates["weight"][owners][:, rows].mT, off_diagonal).sum(0)
         merged["weight"][rows] = over_gram(grams[owners].sum(0), products, off_diagonal).T
         merged["bias"][rows] = np.average(updates["bias"][owners][:, rows], 0, images[owners])
-    return merged  # type: ignore[return-value]
+    return merged
 
 
 class RegMean(WholeModel):

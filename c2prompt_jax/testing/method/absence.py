@@ -96,8 +96,8 @@ class _ServerWithDropouts(Server):
 
     dropped: Any = None  # [K]
 
-    def _train(self, state: PyTree, now: Round, delivering: np.ndarray, backend: Backend, journal: Journal) -> Any:
-        state, uploads, left_out = super()._train(state, now, delivering & ~self.dropped, backend, journal)
+    def _train(self, state: PyTree, now: Round, delivering: np.ndarray, *others: Any, **options: Any) -> Any:
+        state, uploads, left_out = super()._train(state, now, delivering & ~self.dropped, *others, **options)
         return state, uploads, left_out | self.dropped
 
 

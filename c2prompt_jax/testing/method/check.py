@@ -58,6 +58,8 @@ def check_method(
     if not _listed(scenarios):
         raise C2PromptError("check_method needs at least one scenario, such as scenarios='overlapping'.")
     with _registered(method) as name, audience(quiet=True), jax.default_device(checking_device()):
+        if registry.find(name).has_client_models:
+            raise C2PromptError(f"check_method checks the server's model, and under {name} the server has none.")
         for settings in [toy_settings(name, scenario, fields or {}) for scenario in _listed(scenarios)]:
             failed = f"The method {name} failed the {{}} check, in the {settings.scenario.name} scenario".format
             with reporting(failed("shapes")):

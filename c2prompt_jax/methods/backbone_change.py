@@ -1,0 +1,46 @@
+"""Drift compensation (Gomez-Villa et al., ECCV 2024), solved from sums: how features change with the backbone."""
+
+from typing import TYPE_CHECKING
+
+import jax
+from jax.tree_util import Partial
+
+from c2prompt_jax.base.arrays import Array, einsum
+from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.equations.drift import Drift, PairedSums, fit_drift
+from c2prompt_jax.methods.clients import Clients
+from c2prompt_jax.methods.markers import AtClient, Symmetric
+from c2prompt_jax.methods.objective import Batch
+from c2prompt_jax.scenarios.rounds import Round
+
+if TYPE_CHECKING:
+    from c2prompt_jax.backbone.vit import Backbone
+
+
+def measure_drift(old_backbone: "Backbone", now: Round, clients: Clients) -> Drift:
+    """On the images that the clients have in the first round with the new backbone. No label is read."""
+    function = Partial(_paired_sums, AtClient(old_backbone))
+    sums = PairedSums(**clients.pool("drift", function, who=now.active, augment=False))
+    if sums.images < 2:
+        raise C2PromptError(
+            "A change of backbone is measured on the first new phase's images, and it has fewer than 2."
+        )
+    return fit_drift(sums)
+
+
+def _paired_sums(
+    old_backbone: "Backbone", backbone: "Backbone", own: None, batch: Batch
+) -> dict[str, Array | Symmetric]:
+    size = old_backbone.architecture.image_size
+    pixels = jax.image.resize(batch.pixels, (len(batch.pixels), size, size, 3), "bilinear")
+    old, new = (
+        batch.mask[:, None] * each for each in (old_backbone.finish(old_backbone.embed(pixels), 0), batch.query)
+    )
+    return {
+        "images": batch.mask.sum(),
+        "old": old.sum(0),
+        "new": new.sum(0),
+        "old_old": Symmetric(einsum("bf,bg->fg", old, old)),
+        "old_new": einsum("bf,bg->fg", old, new),
+        "new_new": Symmetric(einsum("bf,bg->fg", new, new)),
+    }
