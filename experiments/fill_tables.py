@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/results.md from results/. A comment before each table says what it is made of.
+"""Rewrites the tables of the docs from results/. A comment before each table says what it is made of.
 
 python experiments/fill_tables.py
 """
@@ -13,12 +13,14 @@ import numpy as np
 
 import c2prompt_jax as c2
 from c2prompt_jax.study.formats import Section, as_markdown
+from c2prompt_jax.study.further_scores import FURTHER_SCORES
 from c2prompt_jax.study.groups import benchmarks_of
+from c2prompt_jax.study.labels import differing_fields
 from c2prompt_jax.study.runs import find_runs
-from c2prompt_jax.study.tables import Number, Table, paired_difference
+from c2prompt_jax.study.tables import Number, Table, find_row, paired_difference
 
 RESULTS = Path(__file__).with_name("results")
-PAGE = Path(__file__).parent.with_name("docs") / "results.md"
+PAGES = [Path(__file__).parent.with_name("docs") / name for name in ("results.md", "new-knowledge.md")]
 
 
 def report(folder, tables, *baseline):
@@ -65,13 +67,59 @@ def other_heads():
     return "\n".join(tables)
 
 
+SCORES = {
+    "Accuracy": lambda results: results["metrics"]["defined"]["avg"],
+    "Held out": lambda results: results["held_out"]["accuracy"][-1],
+    **{score.title: score.read for score in FURTHER_SCORES},
+}
+
+
+def gains(folder, scores, *baseline):
+    """One table for a sweep. The first score is compared with that of the `baseline`, or else of the first row."""
+    benchmarks, titles = benchmarks_of(find_runs([RESULTS / folder])), scores.replace("_", " ").split(",")
+    varied = differing_fields([{name: each.fields[name] for name in each.fields if "." in name} for each in benchmarks])
+    rows = []
+    for benchmark in benchmarks:
+        base = find_row(benchmark.rows, " ".join(baseline)) or benchmark.rows[0]
+        for row in sorted(benchmark.rows, key=lambda row: row is not base):
+            found = {title: _by_seed(row, SCORES[title]) for title in titles}
+            paired = {} if row is base else paired_difference(found[titles[0]] - _by_seed(base, SCORES[titles[0]]))
+            rows.append(
+                {name.rpartition(".")[2]: str(benchmark.fields[name]) for name in varied}
+                | {"Method": row.label}
+                | {title: Number.mean_of(values, 1) for title, values in found.items()}
+                | {name: entry._replace(decimals=1) for name, entry in paired.items() if name != "Pairs"}
+            )
+    return _markdown(f"{folder}.yaml", rows)
+
+
+def _by_seed(row, read):
+    return np.array([read(row.runs[seed].results) for seed in range(3)])
+
+
+def new_backbone():
+    rows = [
+        {"Method": method, "Backbone": way}
+        | {
+            title: Number.mean_of(values, 1)
+            for title, values in zip(
+                ("Earlier classes", "New classes"), np.transpose(list(by_seed.values())), strict=True
+            )
+        }
+        | {"Both": Number.mean_of(np.mean(list(by_seed.values()), 1), 1)}
+        for method, ways in json.loads((RESULTS / "new_backbone.json").read_bytes()).items()
+        for way, by_seed in ways.items()
+    ]
+    return _markdown("new_backbone.py", rows)
+
+
 def _markdown(title, rows):
     return as_markdown([Section("", [Table("", title, rows)])])
 
 
 def filled(page):
     """Titles become captions, and the report's footnotes go, since the page says the same once."""
-    makers = {maker.__name__: maker for maker in (report, weights, inside_lcdc, other_heads)}
+    makers = {maker.__name__: maker for maker in (report, weights, inside_lcdc, other_heads, gains, new_backbone)}
 
     def block(match):
         maker, *arguments = match[1].split()
@@ -85,4 +133,5 @@ def filled(page):
 
 
 if __name__ == "__main__":
-    PAGE.write_text(filled(PAGE.read_text("utf-8")), "utf-8")
+    for page in PAGES:
+        page.write_text(filled(page.read_text("utf-8")), "utf-8")

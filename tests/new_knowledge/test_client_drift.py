@@ -1,6 +1,7 @@
 """SCAFFOLD and MOON, and switching to them in the middle of a run."""
 
 import shutil
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 import c2prompt_jax as c2
 from c2prompt_jax import aggregation as rules
 from c2prompt_jax import methods
+from c2prompt_jax.base.arrays import take
 from tests.colours import colour_config, colours, scores
 from tests.probes import Probe, engine_of, images_of
 from tests.toys import assert_agree, assert_identical, difference, play, play_for_updates
@@ -85,21 +87,23 @@ def test_the_first_round_after_switching_is_fedavg_and_the_next_is_not(rule):
 
 
 def test_moons_term_is_the_contrast_of_three_models_features():
-    fields = EQUAL_CLIENTS | {"train__batch_size": 24, "train__epochs": 1, "method__encoder_learning_rate": 20.0}
-    engine = engine_of("fed_lora", rules.moon(mu=5.0), **fields)
+    engine = engine_of("fed_lora", rules.moon(mu=5.0), **EQUAL_CLIENTS, train__batch_size=24)
     first, log = engine.round(engine.init())
-    encoder, backbone, found = engine.server.method.encoder, engine.federation.backbone, engine.round(first)[1].losses
-    features_of = jax.jit(encoder.of_pixels)
-    for client in range(3):
-        own = jax.tree.map(lambda leaf, client=client: leaf[client], log.uploads.prompts)
-        received, last = (
-            np.asarray(features_of(backbone, params, images_of(engine, client)[0]), float)
-            for params in (first.method["model"]["encoder"], own)
+    has_trained, last = first.clients["rule_last_prompts"]
+    assert_identical(last, log.uploads.prompts)
+
+    last = jax.tree.map(lambda leaf: np.float32(np.random.default_rng(0).normal(size=leaf.shape)), last)
+    losses = engine.round(first._replace(clients={"rule_last_prompts": (has_trained, last)}))[1].losses
+    features_of = jax.jit(partial(engine.server.method.encoder.of_pixels, engine.federation.backbone))
+    for entry in losses:
+        received, own = (
+            np.asarray(features_of(params, images_of(engine, entry["client"])[0]), float)
+            for params in (first.method["model"]["encoder"], take(last, entry["client"]))
         )
-        cosines = (received * last).sum(1) / np.linalg.norm(received, axis=1) / np.linalg.norm(last, axis=1)
+        cosines = (received * own).sum(1) / np.linalg.norm(received, axis=1) / np.linalg.norm(own, axis=1)
         expected = 5 * np.log1p(np.exp((cosines - 1) / 0.5)).mean()
-        assert found[client]["contrast_penalty"][0] == pytest.approx(expected, rel=1e-4)
-        assert expected < 0.999 * 5 * np.log(2)
+        assert entry["contrast_penalty"][0] == pytest.approx(expected, rel=1e-4)
+        assert expected < 0.99 * 5 * np.log(2)
 
 
 @pytest.mark.slow

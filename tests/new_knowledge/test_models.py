@@ -5,16 +5,17 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 
 import c2prompt_jax as c2
 from c2prompt_jax.equations.drift import PairedSums, fit_drift
 from tests.colours import colour_config, colours, scores
-from tests.probes import engine_of
+from tests.probes import engine_of, images_of
 from tests.toys import assert_agree, assert_updates_agree, difference, play, simulate
 
 BACKBONES = {"backbone__by_client": "random:tiny,random:small"}
 PUBLIC = {"scenario": "domains", "scenario__unlabelled": "dots", "scenario__groups": 3, "train__epochs": 2}
-SGD = {"train__optimizer": "sgd", "train__epochs": 2, "method__encoder_learning_rate": 0.5}
+SGD = {"train__optimizer": "sgd", "train__epochs": 2, "method__encoder_learning_rate": 20.0}
 
 
 @pytest.mark.slow
@@ -40,7 +41,7 @@ def test_dittos_pull_is_half_the_squared_distance_to_the_received_model():
     apart = difference(state.clients["personal"]["head"], state.method["model"]["head"])
     expected = 1.5 * sum(np.square(leaf[:, :3]).reshape(3, -1).sum(1) for leaf in apart.values())
     state, log = engine.round(state)
-    assert_agree(np.array([entry["proximal"][0] for entry in log.losses]), expected)
+    assert_agree({entry["client"]: entry["proximal"][0] for entry in log.losses}, dict(enumerate(expected)))
     assert log.summary["bytes_up"] == 3 * 4 * 3 * 33 == log.summary["bytes_down"] - 3 * 4
 
 
@@ -142,14 +143,19 @@ def moving(method, folder, **fields):
     return colour_config(method, **fields, **later), [colours(range(3)), colours(seed=1)]
 
 
-def test_old_class_means_move_to_where_the_new_backbone_has_them(tmp_path):
+def test_old_class_means_move_by_the_map_that_the_new_images_give(tmp_path):
     config, data = moving("ncm", tmp_path)
-    engine = simulate(config, data=data)
-    rows = np.concatenate(list(engine.experiment.data.plan.tasks[0].train.values()))
-    queries, labels = engine.features.get(rows)[:, 0], engine.experiment.data.catalogue.labels[rows]
-    assert_agree(
-        engine.init().method.head["weight"][:3], np.array([queries[labels == each].mean(0) for each in range(3)]), 0.05
-    )
+    config.backbone.image_size = 8
+    engine, earlier = simulate(config, data=data), simulate(colour_config("ncm", scenario__phases=1), data=data[0])
+    pixels, new, _ = map(np.concatenate, zip(*(images_of(engine, client, 1) for client in range(3)), strict=True))
+    backbone = earlier.federation.backbone
+    drift = fit_drift(paired_sums(np.asarray(backbone.finish(backbone.embed(pixels), 0), float), new))
+    found = engine.init().method.head["weight"][:3]
+    assert_agree(found, drift.means(play(earlier, 1).method.head["weight"]), 1e-3)
+
+    _, queries, labels = map(np.concatenate, zip(*(images_of(engine, client) for client in range(3)), strict=True))
+    distances = cdist(found, [queries[labels == label].mean(0) for label in range(3)])
+    assert distances.diagonal().max() < 0.2 * distances[~np.eye(3, dtype=bool)].min()
 
 
 @pytest.mark.slow

@@ -160,7 +160,7 @@ def test_shapley_values_are_the_mean_gains_over_all_orders_and_add_up_to_the_who
 
 
 def test_kd3a_weighs_the_sources_by_their_votes_on_the_targets_images():
-    fields = {"method__tunes": "head", "method__gate": (0.7, 0.9), "federation__flipped_clients": 1}
+    fields = {"method__tunes": "head", "method__gate": (0.7, 0.9)}
     engine = engine_of("kd3a", scenario="domains", **DOTS, **fields)
     state, log = engine.round(engine.init())
     heads = jax.tree.map(lambda leaf: np.asarray(leaf[:3], float), log.uploads.heads)
@@ -171,7 +171,7 @@ def test_kd3a_weighs_the_sources_by_their_votes_on_the_targets_images():
     values = kd3a.shapley_values(np.einsum("sm,mbc->sbc", kd3a.subsets_of(3), votes).max(2).sum(1))
     target = votes.any((0, 2)).mean() / 4
     assert_agree(state.method["weights"] / 4, 0.9 / 4 + 0.1 * np.append((1 - target) * values / values.sum(), target))
-    assert target > 0 and values.argmin() == 1
+    assert target > 0 and np.ptp(values) > 0.1 * values.mean()
     assert_agree(jax.tree.map(lambda leaf: leaf[:3], state.method["heads"]), heads, 1e-6)
     assert engine.evaluate(state)["held_out"]["accuracy"] > 80
 

@@ -13,10 +13,10 @@ from tests.toys import ROOT
 STUDY = ROOT / "experiments"
 
 
-@pytest.mark.parametrize("file", sorted(STUDY.glob("*.yaml")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", sorted(STUDY.glob("**/*.yaml")), ids=lambda file: file.stem)
 def test_a_sweep_keeps_to_the_yardstick_and_its_results_are_its_own(file, tmp_path):
     folders = {"pacs": "pacs", "frozen": "CIFAR-100-dataset", "frozen_quarter": "CIFAR-100-dataset"}
-    data = tmp_path / folders.get(file.stem, "cifar-100-binary")
+    data = tmp_path / folders.get(file.stem, "PACS" if file.stem.startswith("pacs_") else "cifar-100-binary")
     data.mkdir()
     cells = plan_cells(
         [replace(grid, fields={**grid.fields, "data.path": str(data)}) for grid in read_grids(file)], tmp_path
@@ -28,12 +28,13 @@ def test_a_sweep_keeps_to_the_yardstick_and_its_results_are_its_own(file, tmp_pa
     assert kept <= {cell.workdir.name.rpartition("-")[2] for cell in cells}
 
 
-def test_the_results_page_shows_the_committed_results(monkeypatch):
+@pytest.mark.parametrize("name", ["results.md", "new-knowledge.md"])
+def test_a_page_shows_the_committed_results(name, monkeypatch):
     monkeypatch.setattr("c2prompt_jax.study.reports._plots", lambda benchmark: [])
     monkeypatch.setattr("c2prompt_jax.study.comparisons.swept_plots", lambda benchmarks: [])
     script = runpy.run_path(str(STUDY / "fill_tables.py"))
-    page = script["PAGE"].read_text("utf-8")
-    assert "<!-- report " in page
+    page = (ROOT / "docs" / name).read_text("utf-8")
+    assert ROOT / "docs" / name in script["PAGES"] and "<!-- end -->" in page
     assert script["filled"](page) == page
 
 

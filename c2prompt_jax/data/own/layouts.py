@@ -113,11 +113,12 @@ def _noting_skipped_files(listing: Listing, files: Files) -> Listing:
 
 def _of_chosen_domains(listing: Listing, settings: DataSettings) -> Listing:
     """Keeps the domains in `data.domains`, and settles splits for each domain, since only some may come split."""
-    labelled = [row for row, label in enumerate(listing.labels) if label]
     assert listing.domains is not None
-    names, domain_of = enumerate_names([listing.domains[row] for row in labelled])
-    splits, kept = np.array(listing.splits), np.array(listing.labels) == ""
+    splits = np.array(listing.splits)
+    kept = (np.array(listing.labels) == "") & np.isin(splits, (Split.TEST, Split.VALIDATION))  # To be reported later.
+    usable = np.flatnonzero(~kept)
+    names, domain_of = enumerate_names([listing.domains[row] for row in usable])
     for index in {find_name(name, names, "domain in data.domains") for name in settings.domains or names}:
-        rows = np.array(labelled)[domain_of == index]
+        rows = usable[domain_of == index]
         splits[rows], kept[rows] = settle_splits(splits[rows], f"The domain {names[index]}"), True
     return replace(listing, splits=list(map(Split, splits))).only(np.flatnonzero(kept).tolist())

@@ -1,0 +1,2 @@
+- {config: cifar100_backdoor, seeds: 0-2, vary: {aggregator.rule: [fedavg, median, trimmed_mean, krum]}, fields: {aggregator.with_heads: true}}
+- {config: cifar100_backdoor, seeds: 0-2, fields: {federation.backdoor_share: 0, federation.update_scale: 1}}

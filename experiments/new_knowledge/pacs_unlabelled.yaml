@@ -1,0 +1,2 @@
+- {config: pacs_unlabelled, methods: "fed_lora, kd3a, fade", seeds: 0-2}
+- {config: pacs_unlabelled, methods: ridge, seeds: 0-2, vary: {method.pseudo_labels: [false, true]}}

@@ -1,0 +1,2 @@
+- {config: cifar100_skewed, methods: "fed_lora, ditto", seeds: 0-2}
+- {config: cifar100_skewed, methods: fed_lora, seeds: 0-2, vary: {federation.mode: alone}}
