@@ -18,6 +18,6 @@ def get_config(method: str = "fed_lora") -> ConfigDict:
     config.scenario.update(clients=3, groups=3, rounds_per_phase=6, held_out="sketch")
     config.scenario.update(max_train_per_class=8, max_test_per_class=30)
     config.train.update(epochs=1, batch_size=8, learning_rate=0.003, augment="none")
-    tuned = {"first_block": 2, "rank": 4, "encoder_learning_rate": 0.003}
+    tuned = {"first_block": 2, "rank": 4, "encoder_learning_rate": 0.01}
     config.method.update({name: value for name, value in tuned.items() if name in config.method})
     return config

@@ -20,8 +20,8 @@ SGD = {"train__optimizer": "sgd", "train__epochs": 2, "method__encoder_learning_
 
 @pytest.mark.slow
 def test_without_its_pull_a_personal_model_is_that_of_a_client_alone_and_the_global_one_is_fedavgs():
-    """A client alone is client 0 of its own federation, so whole batches make the order of its images irrelevant."""
-    fields = SGD | {"train__batch_size": 24}
+    """Every client has every class, since a client alone does not store the rows of classes that it lacks."""
+    fields = SGD | {"scenario__beta": 100.0}
     engine = engine_of("ditto", **fields, method__proximal_weight=0)
     start, state = engine.init().method["model"], play(engine, 3)
     alone = play(engine_of("fed_lora", **fields, federation__mode="alone"), 3).method

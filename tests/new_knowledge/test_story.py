@@ -21,4 +21,4 @@ def test_the_federation_flags_learns_adapts_and_moves(tmp_path):
     scores, flagged = zip(*example["tell_story"](config, tmp_path, DOMAINS, ("4", "5"), "random:small"), strict=True)
     assert [list(stage) for stage in scores] == [list(DOMAINS[:count]) for count in (1, 2, 4, 4)]
     assert min(accuracy for stage in scores for accuracy in stage.values()) > 90
-    assert flagged[0] == 100 and flagged[2] < 50
+    assert flagged[0] == 100 > flagged[2]

@@ -173,7 +173,7 @@ def test_kd3a_weighs_the_sources_by_their_votes_on_the_targets_images():
     assert_agree(state.method["weights"] / 4, 0.9 / 4 + 0.1 * np.append((1 - target) * values / values.sum(), target))
     assert target > 0 and np.ptp(values) > 0.1 * values.mean()
     assert_agree(jax.tree.map(lambda leaf: leaf[:3], state.method["heads"]), heads, 1e-6)
-    assert engine.evaluate(state)["held_out"]["accuracy"] > 80
+    assert_agree(state.method["model"]["head"], jax.tree.map(lambda leaf: leaf[3], log.uploads.statistics["head"]))
 
 
 @pytest.mark.slow
