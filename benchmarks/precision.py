@@ -1,7 +1,6 @@
 """What bfloat16 does: a small run's accuracy when trained in each precision, and its logits in both."""
 
 import argparse
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ import c2prompt_jax as c2
 from c2prompt_jax.config import resolve
 from c2prompt_jax.data.sources import open_dataset
 
-CONFIG = str(Path(__file__).parents[1] / "experiments/configs/cropped_validation.py")
+CONFIG = str(Path(__file__).parents[1] / "experiments/configs/overlapping_validation.py")
 PRECISIONS, SEEDS = ("float32", "bfloat16"), (100, 101, 102)
 
 
@@ -32,13 +31,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--data", help="CIFAR-100's folder")
+    parser.add_argument("--workdir", type=Path, default=Path("runs/precision"), help="where the runs resume")
     flags = parser.parse_args()
     averages: dict[str, list[float]] = {name: [] for name in PRECISIONS}
-    with tempfile.TemporaryDirectory() as folder:
-        for precision in PRECISIONS:
-            for seed in SEEDS:
-                fields = {"data.path": flags.data, "runtime.precision": precision, "seed": seed}
-                workdir = Path(folder, f"{precision}-{seed}")
-                result = c2.run(configured(CONFIG, "powder", fields), workdir)
-                averages[precision].append(result.report["validation"]["metrics"]["defined"]["avg"])
-        report({"seeds": SEEDS, "validation_avg": averages, **compare_logits(workdir, result)}, flags.json)
+    for precision in PRECISIONS:
+        for seed in SEEDS:
+            fields = {"data.path": flags.data, "runtime.precision": precision, "seed": seed}
+            workdir = flags.workdir / f"{precision}-{seed}"
+            result = c2.run(configured(CONFIG, "powder", fields), workdir)
+            averages[precision].append(result.report["validation"]["metrics"]["defined"]["avg"])
+    report({"seeds": SEEDS, "validation_avg": averages, **compare_logits(workdir, result)}, flags.json)

@@ -6,7 +6,7 @@ C real classes    Y classes of one task     J phases
 E prompted blocks N components of a slot    L tokens of a prompt
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, TypeVar, cast, dataclass_transform
 
@@ -102,7 +102,7 @@ Class = TypeVar("Class")
 STATIC = {"static": True}
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def pytree(cls: type[Class]) -> type[Class]:
     """Makes a frozen dataclass that JAX can map over. Fields with `metadata=STATIC` are part of the program."""
     made: Any = dataclass(frozen=True)(cls)
