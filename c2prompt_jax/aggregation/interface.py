@@ -95,7 +95,8 @@ class ClientModel:
 
     def features(self, batch: Any, prompts: PyTree = None) -> Array:
         """[image, width]: what the head reads, under the model's own prompts or the given ones."""
-        if not (isinstance(self.head, dict) and self.head.keys() == {"weight", "bias"}):
+        has_linear_head = isinstance(self.head, dict) and self.head.keys() == {"weight", "bias"}
+        if not (has_linear_head and jax.tree.leaves(self.prompts)):
             raise C2PromptError(
                 "This rule reads the features under a linear head, so it needs a method that trains prompts or LoRA "
                 "and such a head, as fed_lora and fed_coda do."

@@ -73,6 +73,11 @@ class Server:
         state = RunState(0, self.method.init(), None, initial_memory(self.method))
         if self.method.federation.train.mixstyle:
             require_tokens_to_mix(self.method.federation, self.round_shapes().training)
+        if self.method.weighs_clients_itself and self.chosen_rule and not self.chosen_rule.on_client:
+            raise C2PromptError(
+                f"{self.method.settings.name} weighs its clients itself, and a rule that mixes their uploads would "
+                "undo that. Unset aggregator.rule, or use one that changes only a client's own upload, such as clip."
+            )
         if self.chosen_rule is None and self.rule.init is no_state and self.rule._recipe:
             return state
         uploads = None

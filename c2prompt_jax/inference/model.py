@@ -99,8 +99,8 @@ class Model:
         """Whether each image's `novelty` is past `unknown_threshold`, [N]."""
         if self.unknown_threshold is None:
             raise C2PromptError(
-                "This model has no threshold for unknown images. It is set on validation images, when a run with one "
-                "shared model finishes. Train with data.validation_share=0.2 and evaluation.novelty=mahalanobis."
+                "This model has no threshold for unknown images. It is set on validation images, when a run "
+                "finishes. Train with data.validation_share=0.2 and evaluation.novelty=mahalanobis."
             )
         return np.asarray(self.novelty(images) > self.unknown_threshold)
 

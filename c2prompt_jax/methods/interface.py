@@ -26,6 +26,7 @@ class Method(ABC):
     trains: ClassVar[bool] = True  # If not, it has no use for `train.*`, and sees each image as its test view.
     has_client_models: ClassVar[bool] = False  # If so, the server has no model, and `client_predictor` is tested.
     trains_heads: bool = True  # If not, the `head` that it trains is empty.
+    weighs_clients_itself: bool = False  # If so, a rule may change each upload, and may not mix them.
     first_block: int = 0  # The first block that the method adapts. Those before it run once for all passes.
     label_token_count: int = 0
     aggregator: Aggregator = keep_own()  # A user's rule takes the place of this.

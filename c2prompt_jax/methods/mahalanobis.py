@@ -78,7 +78,8 @@ class WithMahalanobis(Method):
 
     def __init__(self, inner: Method) -> None:
         self.inner, self.settings, self.federation = inner, inner.settings, inner.federation
-        for name in ("trains", "trains_heads", "has_client_models", "first_block", "label_token_count", "aggregator"):
+        traits = "trains", "trains_heads", "has_client_models", "weighs_clients_itself"
+        for name in (*traits, "first_block", "label_token_count", "aggregator"):
             setattr(self, name, getattr(inner, name))
 
     def init(self) -> State:

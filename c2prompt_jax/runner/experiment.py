@@ -103,6 +103,13 @@ def settings_for(config: ConfigDict | Mapping[str, Any], aggregator: Aggregator 
         )
     if not method.trains:
         _refuse_what_needs_training(settings)
+    if settings.backbone.by_client and settings.train.mixstyle:
+        raise C2PromptError("train.mixstyle exchanges the styles of one backbone's tokens. Unset backbone.by_client.")
+    if settings.federation.backdoor_clients and settings.train.augment == "crop":
+        raise C2PromptError(
+            "Random crops would cut the patch of federation.backdoor_clients out of most training images, which "
+            "flatters every rule. Set train.augment to flip or none."
+        )
     return settings
 
 
@@ -200,7 +207,8 @@ def _refuse_what_needs_one_model(settings: Settings) -> None:
     if changed := _changed(settings, *_ON_UPLOADS, *faults, "federation.mode", "evaluation.references"):
         raise C2PromptError(
             f"Under {settings.method.name} no model leaves its client, so {changed[0]} does not apply. Unset it. "
-            "To train each client alone, set the weight of the method's shared term to 0."
+            "To train each client alone, use fedmd with method.distillation_epochs=0, or fedproto_heterogeneous with "
+            "method.prototype_weight=0 and method.predicts_by=head."
         )
 
 

@@ -45,6 +45,11 @@ def plan(catalogue: Catalogue, rounds_per_phase: int) -> Plan:
     if visitors := some(np.unique(catalogue.sites[held_out])):
         note(f"A site with no labelled training rows is held out, and scored without a task: {visitors}.")
     sites = catalogue.sites[rows := catalogue.rows(Split.UNLABELLED)]
+    if late := some(np.unique(sites[phases[rows] > 0])):
+        raise C2PromptError(
+            f"A site without labels takes part from the first phase on, but the table gives a later one for: {late}. "
+            "Give those rows the first phase, or bring them in a run that continues this one, with origin.workdir."
+        )
     unlabelled = tuple(rows[sites == site] for site in sorted(set(sites.tolist()), key=natural_key))
     counts = len(site_names), len(phase_names), rounds_per_phase
     return Plan(tuple(tasks), *counts, True, held_out, visitors or None, unlabelled)

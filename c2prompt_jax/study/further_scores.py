@@ -37,7 +37,8 @@ def _of_continuation(earlier: bool, results: Results) -> float | None:
     if not origin or config["origin"]["round"] is not None:
         return None
     starts = np.array([task["first_phase"] for task in results["tasks"]]) * config["scenario"]["rounds_per_phase"]
-    return float(np.mean(np.array(results["accuracy"][-1])[(starts < origin["round"]) == earlier]))
+    accuracy = np.array(results["accuracy"][-1], float)[(starts < origin["round"]) == earlier]
+    return float(accuracy.mean()) if np.isfinite(accuracy).all() else None
 
 
 _CLIENTS = "A client is scored on its own label distribution, with its own model if it has one."

@@ -130,6 +130,7 @@ def test_a_run_with_controls_resumes_forks_and_opens(tmp_path):
         ("linear", rules.scaffold, SGD | {"train__momentum": 0.9}, "train.momentum"),
         ("fed_lora", rules.moon, {"scenario": "overlapping"}, "same classes"),
         ("linear", rules.moon, {}, "trains prompts or LoRA"),
+        ("ditto", rules.moon, {"method__tunes": "head"}, "trains prompts or LoRA"),
     ],
 )
 def test_a_rule_that_would_be_wrong_is_refused_before_training(method, rule, fields, message):

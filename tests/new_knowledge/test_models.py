@@ -102,11 +102,17 @@ def test_clients_with_different_backbones_learn_resume_and_predict(method, tmp_p
         ("fed_lora", BACKBONES, "cannot have different backbones"),
         ("fedmd", {"method__publishes_unlabelled": False}, "sends to everyone"),
         ("fedproto_heterogeneous", {"aggregator__rule": "median"}, "no model leaves its client"),
+        ("fedmd", BACKBONES | {"train__mixstyle": 0.5}, "one backbone's tokens"),
+        ("fedmd", PUBLIC | {"scenario__rounds_per_phase": 1}, "second round"),
+        ("ditto", {"train__clip_norm": 1.0}, "two models in one step"),
+        ("kd3a", PUBLIC | {"aggregator__rule": "fedprox"}, "weighs its clients itself"),
+        ("fade", PUBLIC | {"aggregator__rule": "median"}, "weighs its clients itself"),
+        ("fed_lora", {"federation__backdoor_clients": (0,), "train__augment": "crop"}, "cut the patch"),
     ],
 )
 def test_what_has_no_meaning_is_refused(method, fields, message):
     with pytest.raises(c2.C2PromptError, match=message):
-        engine_of(method, **fields)
+        play(engine_of(method, **fields), 1)
 
 
 def paired_sums(old, new):
@@ -173,6 +179,13 @@ def test_a_federation_moves_to_another_backbone_resumes_and_exports(method, fiel
     assert scores(c2.run(config, tmp_path / "new", data=data)) == scores(moved)
     model = c2.load(c2.export(tmp_path / "new", tmp_path / "model"))
     assert np.mean(model.predict(colours().images) == colours().labels) > 0.9
+
+
+def test_a_continuation_that_tests_nothing_is_reported(tmp_path):
+    config, data = moving("ncm", tmp_path, evaluation__test=False, data__validation_share=0.3)
+    config.backbone.update(name="random:tiny", image_size=8)
+    c2.run(config, tmp_path / "new", data=data)
+    assert "on validation images" in c2.report(tmp_path / "new").tables()
 
 
 def test_a_method_without_class_statistics_cannot_move(tmp_path):

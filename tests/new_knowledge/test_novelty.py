@@ -90,3 +90,9 @@ def test_any_finished_run_with_validation_images_has_a_threshold_and_another_say
     assert c2.load(tmp_path / "0.3").is_unknown(colours().images).mean() < 0.25
     with pytest.raises(c2.C2PromptError, match=r"data\.validation_share"):
         c2.load(tmp_path / "0.0").is_unknown([])
+
+
+def test_a_personal_model_has_a_threshold_of_its_own(tmp_path):
+    c2.run(colour_config("ditto", method__tunes="head", data__validation_share=0.3), tmp_path, data=colours())
+    thresholds = [c2.load(tmp_path, client=client).unknown_threshold for client in (None, 0, 2)]
+    assert None not in thresholds and len(set(thresholds)) == 3

@@ -100,6 +100,15 @@ def test_in_a_table_a_client_or_domain_without_training_labels_is_unlabelled(mar
         assert [line["label"] for line in csv.DictReader(file) if line["split"] == "unlabelled"] == [""] * 24
 
 
+def test_a_site_without_labels_cannot_bring_images_of_a_later_phase(tmp_path):
+    config = colour_config("ncm", "overlapping", method__pseudo_labels=True, data__path=table_of_sites(tmp_path, ""))
+    header, *lines = (tmp_path / "images.csv").read_text().splitlines()
+    phased = [f"{line},{int(index >= 30)}" for index, line in enumerate(lines)]
+    (tmp_path / "images.csv").write_text("\n".join([f"{header},phase", *phased]))
+    with pytest.raises(c2.C2PromptError, match=r"(?i)gives a later one for: C"):
+        c2.run(config)
+
+
 def test_one_domain_is_held_out_or_unlabelled():
     with pytest.raises(c2.C2PromptError, match=r"scenario\.held_out is dots"):
         engine_of("kd3a", scenario="domains", scenario__unlabelled="rows")

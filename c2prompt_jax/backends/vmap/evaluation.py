@@ -73,7 +73,8 @@ class Evaluator:
             if request.detects and (self._tests or split != "test"):
                 scores[split]["novelty"] = novelty.detection(models, self._novelty, plan, labels, split)
         if request.known_share is not None and "validation" in scores:
-            scores["validation"]["unknown_thresholds"] = self.thresholds(models, request.known_share)
+            everyones = [*models, *(_personal_model(request, client) for client in request.personal or ())]
+            scores["validation"]["unknown_thresholds"] = self.thresholds(everyones, request.known_share)
         if (
             self._tests
             and not request.split
@@ -211,8 +212,7 @@ class Evaluator:
         """Each client's own model, on the tasks that it has trained."""
         for task, client, _, first_phase, _ in self._data.plan.labelled_holdings if request.personal else ():
             if first_phase <= request.now.phase:
-                model = request.models[0]._replace(predictor=request.personal[client], client=client)
-                yield from self._guess_task([self._placed(model)], split, task)
+                yield from self._guess_task([self._placed(_personal_model(request, client))], split, task)
 
     def _placed(self, model: TrainedModel) -> TrainedModel:
         return model._replace(predictor=self._execution.devices.put(model.predictor))
@@ -243,6 +243,11 @@ class Evaluator:
                 self._hidden[batch.tobytes()] = hidden
                 self._hidden_bytes -= hidden.nbytes
         return hidden
+
+
+def _personal_model(request: Evaluate, client: int) -> TrainedModel:
+    model: TrainedModel = request.models[0]._replace(predictor=request.personal[client], client=client)
+    return model
 
 
 def _nothing(batch: np.ndarray) -> None:

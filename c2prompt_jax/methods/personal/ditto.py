@@ -9,7 +9,17 @@ import jax.numpy as jnp
 from c2prompt_jax.aggregation import Uploads
 from c2prompt_jax.base.arrays import PyTree, take, where_rows
 from c2prompt_jax.base.schema import NonNegative
-from c2prompt_jax.methods import Batch, Clients, Memory, Predictor, Round, for_each_client, pytree, uploads_of
+from c2prompt_jax.methods import (
+    Batch,
+    Clients,
+    Federation,
+    Memory,
+    Predictor,
+    Round,
+    for_each_client,
+    pytree,
+    uploads_of,
+)
 from c2prompt_jax.methods.parts.adapting import Adapting, AdaptingSettings
 from c2prompt_jax.methods.parts.tuning import ModelLoss, ModelPredictor, State, TaskLoss, Terms
 
@@ -44,6 +54,14 @@ class TwoModelsLoss(TaskLoss):
 
 class Ditto(Adapting):
     Settings = Settings
+
+    def __init__(self, settings: Any, federation: Federation) -> None:
+        super().__init__(settings, federation)
+        if federation.train.clip_norm:
+            raise C2PromptError(
+                "ditto trains two models in one step, so train.clip_norm would let one's gradient shrink the other's. "
+                "Unset it."
+            )
 
     def initial_client_memory(self) -> dict[str, PyTree]:
         return {_PERSONAL: self.init()["model"]}

@@ -104,6 +104,8 @@ class FedMd(ClientModels):
             if self.settings.distillation_epochs and not state["has_images"]:
                 note("No client is without labels, so fedmd has no public images, and each client trains alone.")
             return state
+        if self.federation.rounds_per_phase == 1:
+            raise C2PromptError("fedmd distils from a phase's second round on. Raise scenario.rounds_per_phase.")
         images, mask = clients.map("public images", _as_bytes, who=publishing, augment=False)
         offered = images[np.asarray(mask)]
         order = jax.random.permutation(self.federation.key("public images", now.phase), len(offered))

@@ -59,6 +59,7 @@ class AdversarialLoss(TaskLoss):
 
 class Fade(Adapting):
     Settings = Settings
+    weighs_clients_itself = True
 
     @classmethod
     def uses_unlabelled(cls, settings: Any) -> bool:

@@ -97,6 +97,7 @@ class VotedLoss(ModelLoss):
 
 class Kd3a(Adapting):
     Settings = Settings
+    weighs_clients_itself = True
 
     @classmethod
     def uses_unlabelled(cls, settings: Any) -> bool:
