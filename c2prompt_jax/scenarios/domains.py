@@ -104,7 +104,7 @@ def _choose_domains(
     held_out = held_out or named or next(iter(unlabelled), None)
     order = [names[find_name(name, names, "domain in scenario.order")] for name in settings.order or ()]
     if len(set(order) - {held_out, *unlabelled}) < len(order):
-        raise C2PromptError("scenario.order must name each domain once, and not the held-out or an unlabelled one.")
+        raise C2PromptError("scenario.order must name each domain once, and not the held-out one or an unlabelled one.")
     shuffled = random_for(seed, "domain order").permutation(names).tolist()
     order = order or [name for name in shuffled if name not in (held_out, *unlabelled)]
     if len(order) < settings.groups:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from c2prompt_jax.aggregation import Uploads
 from c2prompt_jax.base.arrays import PyTree, take, where_rows
+from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.schema import NonNegative
 from c2prompt_jax.methods import (
     Batch,

@@ -92,7 +92,7 @@ def _receive(networks: Networks, received: Model) -> tuple[Networks, None]:
 def _send_online(own_share: float, before: Networks, trained: Trained) -> tuple[Networks, Trained]:
     after = trained.params
     moved = jax.tree.map(
-        lambda new, old: jnp.linalg.norm((new - old).ravel()), after["online"]["encoder"], before["online"]["encoder"]
+        lambda new, old: jnp.sqrt(jnp.square(new - old).sum()), after["online"]["encoder"], before["online"]["encoder"]
     )
     divergence = jnp.mean(jnp.stack(jax.tree.leaves(moved)))
     scale = jnp.where(before["divergence"] > 0, before["scale"], own_share / jnp.maximum(divergence, 1e-12))
