@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from c2prompt_jax.data.own.arrays import Arrays
     from c2prompt_jax.federation.state import RunState
     from c2prompt_jax.inference.model import Model
+    from c2prompt_jax.runner.audit import Attack, audit
     from c2prompt_jax.runner.engine import RoundLog
     from c2prompt_jax.runner.recording import Recording, Replay
     from c2prompt_jax.runner.results import Result
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Arrays",
+    "Attack",
     "C2PromptError",
     "Cell",
     "Model",
@@ -38,6 +40,7 @@ __all__ = [
     "RunState",
     "Simulation",
     "aggregation",
+    "audit",
     "base_config",
     "check",
     "distributions",
@@ -58,6 +61,8 @@ __all__ = [
 
 _HOMES = {
     "Arrays": "data.own.arrays",
+    "Attack": "runner.audit",
+    "audit": "runner.audit",
     "C2PromptError": "base.errors",
     "Model": "inference.model",
     "Recording": "runner.recording",

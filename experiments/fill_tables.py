@@ -20,7 +20,7 @@ from c2prompt_jax.study.runs import find_runs
 from c2prompt_jax.study.tables import Number, Table, find_row, paired_difference
 
 RESULTS = Path(__file__).with_name("results")
-PAGES = [Path(__file__).parent.with_name("docs") / name for name in ("results.md", "new-knowledge.md")]
+PAGES = [Path(__file__).parent.with_name("docs") / name for name in ("results.md", "new-knowledge.md", "privacy.md")]
 
 
 def report(folder, tables, *baseline):
@@ -113,13 +113,27 @@ def new_backbone():
     return _markdown("new_backbone.py", rows)
 
 
+def privacy_curve():
+    found, rows = json.loads((RESULTS / "privacy_curve.json").read_bytes()), []
+    for epsilon, of_ridge in found["ridge"].items():
+        row = {"ε": epsilon.replace("None", "no noise")}
+        for method in (method for method in found if epsilon in found[method]):
+            row[method] = Number.mean_of([run["accuracy"] for run in found[method][epsilon].values()], 1)
+        audits = np.array([run["audit"]["the server's class means"] for run in of_ridge.values()])
+        rows.append(row | {"AUROC": Number.mean_of(audits[:, 0], 1), "TPR at 1 %": Number.mean_of(audits[:, 1], 1)})
+    return _markdown("Final accuracy, and the audit of ridge's class means", rows)
+
+
 def _markdown(title, rows):
     return as_markdown([Section("", [Table("", title, rows)])])
 
 
 def filled(page):
     """Titles become captions, and the report's footnotes go, since the page says the same once."""
-    makers = {maker.__name__: maker for maker in (report, weights, inside_lcdc, other_heads, gains, new_backbone)}
+    makers = {
+        maker.__name__: maker
+        for maker in (report, weights, inside_lcdc, other_heads, gains, new_backbone, privacy_curve)
+    }
 
     def block(match):
         maker, *arguments = match[1].split()

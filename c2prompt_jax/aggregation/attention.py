@@ -66,7 +66,7 @@ def class_aware(
         mixed = _mix_components(weights, _named(uploads.prompts, parts))
         return uploads.prompts | mixed, _summaries(weights, uploads.active)
 
-    return stateless(aggregate, reads_histograms=True)
+    return stateless(aggregate, reads_histograms=True, compares_uploads=True)
 
 
 @built_in
@@ -80,7 +80,7 @@ def attention(tau: Positive = 0.1, compare: Literal["prompts", "updates"] = "pro
             "self_weight": jnp.diagonal(weights).mean(where=uploads.active),
         }
 
-    return stateless(aggregate)
+    return stateless(aggregate, compares_uploads=True)
 
 
 @built_in
@@ -104,7 +104,7 @@ def matched() -> Rule:
         weights = _by_block(jax.lax.map(weights_of, vectors))
         return _mix_components(weights, uploads.prompts), _summaries(weights, uploads.active)
 
-    return stateless(aggregate)
+    return stateless(aggregate, compares_uploads=True)
 
 
 def _best_pairing(overlaps: Array) -> Array:

@@ -145,6 +145,7 @@ def _joined(links: list[Rule], update: Callable[..., Step], bits: Callable[[int]
         on_client=all(link.on_client for link in links),
         bits=bits,
         needs_one_model=any(link.needs_one_model for link in links),
+        compares_uploads=any(link.compares_uploads for link in links),
         memories=memories,
     )
 

@@ -154,6 +154,7 @@ class Rule:
         on_client: Whether it only changes each client's own upload, so that the client could do it.
         bits: From a round to the bits in which a value of `prompts` is sent up.
         needs_one_model: Whether to refuse clients that start from different prompts, or have different classes.
+        compares_uploads: Whether it has no meaning when the server sees only the clients' mean, as in a private run.
         memories: What a built-in rule has the clients remember.
 
     >>> def update(uploads, rounds, key):
@@ -170,6 +171,7 @@ class Rule:
     on_client: bool = field(default=False, kw_only=True)
     bits: Callable[[int], int] = field(default=_full_precision, kw_only=True)
     needs_one_model: bool = field(default=False, kw_only=True)
+    compares_uploads: bool = field(default=False, kw_only=True)
     memories: Mapping[str, ClientMemory] = field(default_factory=dict, kw_only=True)
     _recipe: Any = field(default=None, init=False, repr=False)  # Of a built-in: the call that made it.
 

@@ -49,7 +49,7 @@ def krum(faulty: Index = 1, keep: Count = 1) -> Rule:
             "kept": parts > 0,
         }
 
-    return stateless(aggregate)
+    return stateless(aggregate, compares_uploads=True)
 
 
 def _middle(trimmed_of: Callable[[Array], Array]) -> Rule:
@@ -60,4 +60,4 @@ def _middle(trimmed_of: Callable[[Array], Array]) -> Rule:
         ordered = jax.tree.map(lambda leaf: jnp.sort(leaf, axis=0), where_rows(uploads.active, uploads.prompts, last))
         return for_everyone(uploads, weighted_mean(shares(kept * 1.0), ordered)), {}
 
-    return stateless(aggregate)
+    return stateless(aggregate, compares_uploads=True)

@@ -12,7 +12,7 @@ from c2prompt_jax.data.catalogue import Catalogue
 from c2prompt_jax.data.decoding import Centre, CropSource, Form
 from c2prompt_jax.data.joined import JoinedStore, Store, join_catalogues
 from c2prompt_jax.scenarios.plan import Plan, join
-from c2prompt_jax.scenarios.timeline import Timeline
+from c2prompt_jax.scenarios.timeline import TaskOutline, Timeline
 
 _SAMPLED = 32
 
@@ -32,9 +32,19 @@ class PreparedData:
     centre: Centre
     training_form: Form
     dataset: dict[str, Any]  # The `fingerprint` and number of `images` of all the data, whatever the seed takes of it.
+    is_private: bool = False  # If so, nothing here that a run stores depends on a training image.
 
     @cached_property
     def timeline(self) -> Timeline:
+        """As the server knows it."""
+        held = self.held_timeline
+        return (
+            replace(held, tasks=list(map(TaskOutline.public, held.tasks, self.plan.tasks))) if self.is_private else held
+        )
+
+    @cached_property
+    def held_timeline(self) -> Timeline:
+        """With the clients' real counts."""
         return Timeline.of(self.plan, self.catalogue)
 
     @cached_property
@@ -47,9 +57,11 @@ class PreparedData:
 
     @cached_property
     def sample(self) -> np.ndarray:
-        """A few training images, from all over the run, as they are stored."""
-        rows, images = join([holding.rows for holding in self.plan.holdings]), self.training_images
-        return self.store.load(rows[:: -(-len(rows) // _SAMPLED)], images.form, images.shape)
+        """A few training images, from all over the run, as they are stored. A private run gives test images."""
+        rows, form, shape = join([holding.rows for holding in self.plan.holdings]), *self.training_images[2:]
+        if self.is_private:
+            rows, form, shape = join(self.plan.tested), self.centre, (self.centre.size, self.centre.size)
+        return self.store.load(rows[:: -(-len(rows) // _SAMPLED)], form, shape)
 
     @property
     def has_colour(self) -> bool:
@@ -58,8 +70,8 @@ class PreparedData:
     @cached_property
     def fingerprint(self) -> str:
         """Of the pixels and labels of the labelled images that the run uses, in the order in which it is given them."""
-        digest = hashlib.sha256()
-        for rows in [*(holding.rows for holding in self.plan.labelled_holdings), *self.plan.tested]:
+        digest, trained = hashlib.sha256(), () if self.is_private else self.plan.labelled_holdings
+        for rows in [*(holding.rows for holding in trained), *self.plan.tested]:
             digest.update(repr([self.store.digests(rows).tolist(), self.catalogue.labels[rows].tolist()]).encode())
         return digest.hexdigest()
 
@@ -81,5 +93,6 @@ class PreparedData:
         if leaked := len(np.intersect1d(trained, tested)):
             note(f"{leaked} images are trained on in one task and tested in another, which flatters the results.")
         both = hashlib.sha256(repr([self.dataset, sequel.dataset]).encode()).hexdigest()
-        dataset = {"fingerprint": both, "images": len(catalogue.labels)}
+        images = self.dataset["images"] + sequel.dataset["images"] if self.is_private else len(catalogue.labels)
+        dataset = {"fingerprint": both, "images": images}
         return replace(self, catalogue=catalogue, plan=plan, store=store, dataset=dataset)

@@ -90,6 +90,10 @@ def used_inputs(program: Any) -> list[bool]:
     return [id(variable) in read for variable in jaxpr.invars]
 
 
+def in_float64(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: np.asarray(leaf, float), tree)
+
+
 def count_values(tree: PyTree) -> int:
     return sum(int(leaf.size) for leaf in jax.tree.leaves(tree))
 

@@ -24,6 +24,7 @@ class Audience:
     notes: list[str] = field(default_factory=list)
     in_cell: bool = False
     status: str = ""
+    logs: bool = True
 
     def show_status(self, line: str) -> None:
         """A notebook's last line, which the next one replaces."""
@@ -57,6 +58,14 @@ def audience(quiet: bool = False, to_stderr: bool = False) -> Iterator[Audience]
         _audience.reset(token)
 
 
+@contextmanager
+def withholding() -> Iterator[None]:
+    """What is said inside the block is not shown, logged or kept."""
+    with audience(quiet=True) as listening:
+        listening.logs = False
+        yield
+
+
 def say(message: RenderableType) -> None:
     if listening := _audience.get():
         listening.show_status("")
@@ -66,8 +75,9 @@ def say(message: RenderableType) -> None:
 def note(message: str) -> None:
     """Something that the user should know about their run. It is shown, logged and kept with the results."""
     message = readable(message)
-    _logger.info(message)
-    if (listening := _audience.get()) and message not in listening.notes:
+    if not (listening := _audience.get()) or listening.logs:
+        _logger.info(message)
+    if listening and message not in listening.notes:
         listening.notes.append(message)
         say(f"Note: {message}")
 

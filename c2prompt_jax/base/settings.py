@@ -116,6 +116,21 @@ class FederationSettings:
 
 
 @dataclass(frozen=True)
+class PrivacySettings:
+    """Differential privacy for the clients' training images. Without an `epsilon`, there is none."""
+
+    epsilon: Annotated[float, Constraint(lambda value: 0.05 <= value <= 1000, "from 0.05 to 1000")] | None = None
+    delta: Annotated[float, Constraint(lambda value: 1e-12 <= value <= 0.1, "from 1e-12 to 0.1")] = 1e-5
+    unit: Literal["client", "image"] = "client"
+    clip_norm: Positive = 1.0
+    sample_rate: Annotated[float, Constraint(lambda value: 1e-4 <= value <= 1, "from 0.0001 to 1")] = 1.0
+
+    @property
+    def is_on(self) -> bool:
+        return self.epsilon is not None
+
+
+@dataclass(frozen=True)
 class OriginSettings:
     """The run that this one forks from, at a round, or else continues."""
 
@@ -178,6 +193,7 @@ class Settings:
     method: Any
     aggregator: Any
     federation: FederationSettings
+    privacy: PrivacySettings
     origin: OriginSettings
     evaluation: EvaluationSettings
     runtime: RuntimeSettings

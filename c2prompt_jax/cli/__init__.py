@@ -12,7 +12,7 @@ from importlib import import_module
 
 from c2prompt_jax.base.errors import C2PromptError, unknown
 
-_COMMANDS = ("check", "data", "sweep", "report", "predict", "export")
+_COMMANDS = ("check", "data", "sweep", "report", "predict", "export", "audit")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -66,7 +66,7 @@ def _summarise(data: "PreparedData") -> None:
             say(f"  {split.name.lower()}: {counts.sum():,} images, {counts.min()} to {counts.max()} in a class")
     if unlabelled := len(catalogue.rows(Split.UNLABELLED)):
         say(f"  without labels: {unlabelled:,} images")
-    show_tasks(data.timeline)
+    show_tasks(data.held_timeline)
     trained, tested = (
         len(np.unique(np.concatenate(rows))) for rows in ([h.rows for h in data.plan.holdings], data.plan.tested)
     )

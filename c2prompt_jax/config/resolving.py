@@ -19,6 +19,7 @@ from c2prompt_jax.base.settings import (
     EvaluationSettings,
     FederationSettings,
     OriginSettings,
+    PrivacySettings,
     RuntimeSettings,
     Settings,
     TrainSettings,
@@ -26,6 +27,7 @@ from c2prompt_jax.base.settings import (
 from c2prompt_jax.config.optimizer_choice import parse_train
 from c2prompt_jax.config.rule_choice import RuleChoice
 from c2prompt_jax.methods import Method
+from c2prompt_jax.methods.registry import class_to_run
 
 
 def base_config(method: str | type[Method] = "c2prompt", scenario: str = "overlapping") -> ConfigDict:
@@ -58,7 +60,7 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> Settings:
         name: parse_train(given[name]) if name == "train" else parse_section(section, given[name], name)
         for name, section in _sections(method, scenario).items()
     }
-    if not methods.find(method).trains:
+    if not class_to_run(method, sections["privacy"].is_on).trains:
         sections["train"] = dataclasses.replace(sections["train"], augment="none")
     return Settings(seed, aggregator=RuleChoice.parse(values.get("aggregator", {})), **sections)
 
@@ -116,6 +118,7 @@ def _sections(method: str, scenario: str) -> dict[str, Any]:
         "train": TrainSettings,
         "method": methods.find(method).Settings,
         "federation": FederationSettings,
+        "privacy": PrivacySettings,
         "origin": OriginSettings,
         "evaluation": EvaluationSettings,
         "runtime": RuntimeSettings,

@@ -26,3 +26,13 @@ def fpr95(known: ArrayLike, unknown: ArrayLike) -> float:
     descending = np.sort(unknown)[::-1]
     threshold = descending[math.ceil(95 * len(descending) / 100) - 1]
     return float(100 * np.mean(np.asarray(known) >= threshold))
+
+
+def tpr_at_one_percent(negatives: ArrayLike, positives: ArrayLike) -> float:
+    """The percentage of positives that are flagged by the lowest threshold that flags at most 1 % of the negatives.
+
+    >>> tpr_at_one_percent([0.1, 0.4], [0.4, 0.8])
+    50.0
+    """
+    descending = np.sort(negatives)[::-1]
+    return float(100 * np.mean(np.asarray(positives) > descending[len(descending) // 100]))

@@ -22,6 +22,7 @@ from c2prompt_jax.federation.state import RunState, joined, separated
 from c2prompt_jax.inference.trained import TrainedModel
 from c2prompt_jax.methods import Federation, Memory, Method
 from c2prompt_jax.methods.mahalanobis import WithMahalanobis
+from c2prompt_jax.methods.registry import class_to_run
 from c2prompt_jax.methods.requests import Backend
 from c2prompt_jax.scenarios.plan import Plan, Task, join, no_rows
 from c2prompt_jax.scenarios.timeline import Timeline
@@ -80,7 +81,7 @@ class Federated:
     def build_method(self, timeline: Timeline) -> Method:
         federation = Federation.of(timeline, self.settings, self.backbone, self.stable_slots)
         federation = replace(federation, client_backbones=self.client_backbones)
-        method = methods.find(self.settings.method.name)(self.settings.method, federation)
+        method = class_to_run(self.settings.method.name, federation.is_private)(self.settings.method, federation)
         return WithMahalanobis(method) if self.settings.evaluation.novelty == "mahalanobis" else method
 
     def trained_plan(self, plan: Plan) -> Plan:

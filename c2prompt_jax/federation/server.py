@@ -134,7 +134,7 @@ class Server:
         rule_state, means = state.rule if self.rule.memories else (state.rule, {})
         of_rule = RuleMemory(self.rule, means, delivering, int(self.timeline.round(number).active.sum()))
         method_state, uploads, left_out = self._train(state.method, now, delivering, recorder, journal, of_rule)
-        uploads = _only(uploads, delivering & ~left_out)
+        uploads = only_arrived(uploads, delivering & ~left_out)
         require_finite((uploads.prompts, uploads.heads, uploads.statistics), "What the clients trained", number)
         record = Record.of(state.method, recorder.results)
         outcome = Outcome(uploads, uploads, {}, np.flatnonzero(left_out).tolist(), record, state.clients)
@@ -178,6 +178,7 @@ class Server:
         state, uploads = self.method.train(state, now, clients)
         uploads = uploads._replace(
             histograms=uploads.histograms if self.rule.reads_histograms else None,
+            losses=None if federation.is_private else uploads.losses,
             statistics=_both(uploads.statistics, with_rule.statistics),
             previous_heads=_previous_heads(uploads, with_rule.previous_heads),
         )
@@ -220,7 +221,7 @@ def _apply(rule: Rule, all_weights: bool, uploads: Uploads, state: PyTree, key: 
 
 
 @jax.jit
-def _only(uploads: Uploads, arrived: Array) -> Uploads:
+def only_arrived(uploads: Uploads, arrived: Array) -> Uploads:
     """The server has nothing of a client whose upload did not arrive."""
     own = {name: getattr(uploads, name) for name in ("histograms", "class_counts", "heads", "losses", "statistics")}
     blank = jax.tree.map(jnp.zeros_like, own)

@@ -37,6 +37,7 @@ class Federation:
     backbone: "Backbone" = field(default=cast("Backbone", None), repr=False)  # In float32, whatever `runtime` says.
     stable_slots: bool = True  # False in a run that the first release started. See `prompts.add_slots`.
     client_backbones: tuple["Backbone", ...] = field(default=(), repr=False)  # Those of `backbone.by_client`.
+    is_private: bool = False  # If so, every client seems to have one image of each class of its task.
 
     @classmethod
     def of(
@@ -58,6 +59,7 @@ class Federation:
             rounds_per_phase=timeline.rounds_per_phase,
             backbone=backbone,
             stable_slots=stable_slots,
+            is_private=settings.privacy.is_on,
         )
 
     def key(self, purpose: str, *position: int) -> Array:

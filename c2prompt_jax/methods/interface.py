@@ -10,6 +10,7 @@ from c2prompt_jax.base.arrays import Array, PyTree, count_values
 from c2prompt_jax.equations.drift import Drift
 from c2prompt_jax.methods.clients import Clients
 from c2prompt_jax.methods.context import Federation
+from c2prompt_jax.methods.feature_statistics import GatheredStatistics
 from c2prompt_jax.methods.predictor import Predictor
 from c2prompt_jax.scenarios.rounds import Round
 
@@ -25,6 +26,8 @@ class Method(ABC):
     task_free_defaults: ClassVar[Mapping[str, Any]] = {}  # Likewise, for scenarios that do not give the task.
     trains: ClassVar[bool] = True  # If not, it has no use for `train.*`, and sees each image as its test view.
     has_client_models: ClassVar[bool] = False  # If so, the server has no model, and `client_predictor` is tested.
+    private_statistics: ClassVar[tuple[str, ...]] = ()  # What a private run releases to it, in the place of updates.
+    private_form: ClassVar["type[Method] | None"] = None  # The method that takes its place in a private run.
     trains_heads: bool = True  # If not, the `head` that it trains is empty.
     weighs_clients_itself: bool = False  # If so, a rule may change each upload, and may not mix them.
     first_block: int = 0  # The first block that the method adapts. Those before it run once for all passes.
@@ -92,6 +95,10 @@ class Method(ABC):
     def on_new_backbone(self, old_state: Any, drift: Drift) -> Any:
         """The state to go on from, given that of a run on another backbone and how the frozen features have changed."""
         raise NotImplementedError
+
+    def gathered_statistics(self, state: Any) -> GatheredStatistics | None:
+        """Any statistics of frozen features that the server holds, for an audit to attack."""
+        return None
 
     def matrices(self, state: Any) -> dict[str, Array]:
         """Any matrices that a report should draw, by name."""

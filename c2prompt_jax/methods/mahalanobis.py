@@ -8,13 +8,13 @@ import numpy as np
 from jax.tree_util import Partial
 
 from c2prompt_jax.aggregation import Uploads
-from c2prompt_jax.base.arrays import Array, PyTree, einsum, pytree
+from c2prompt_jax.base.arrays import Array, PyTree, einsum, in_float64, pytree
 from c2prompt_jax.equations.drift import Drift
 from c2prompt_jax.methods.clients import Clients
+from c2prompt_jax.methods.feature_statistics import GatheredStatistics, sums_and_gram, unchanged
 from c2prompt_jax.methods.interface import Method
 from c2prompt_jax.methods.markers import AtClient
 from c2prompt_jax.methods.objective import Batch
-from c2prompt_jax.methods.parts.ridge_regression import sums_and_gram
 from c2prompt_jax.methods.predictor import PixelPredictor, Predictor
 from c2prompt_jax.scenarios.rounds import Round
 
@@ -129,6 +129,9 @@ class WithMahalanobis(Method):
 
     def end_phase(self, state: State, now: Round, clients: Clients) -> State:
         return state | {"method": self.inner.end_phase(state["method"], now, clients)}
+
+    def gathered_statistics(self, state: State) -> GatheredStatistics:
+        return GatheredStatistics(unchanged, **in_float64(state["statistics"]))
 
     def matrices(self, state: State) -> dict[str, Array]:
         return self.inner.matrices(state["method"])

@@ -29,6 +29,11 @@ def find(name: str) -> type[Method]:
     return _built_in(name)
 
 
+def class_to_run(name: str, is_private: bool) -> type[Method]:
+    method = find(name)
+    return (is_private and method.private_form) or method
+
+
 @contextmanager
 def temporary_registrations() -> Iterator[None]:
     """Forgets the methods that are registered inside the block."""

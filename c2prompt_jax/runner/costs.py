@@ -46,7 +46,7 @@ def estimate_costs(engine: Engine, execution: Execution | None = None) -> Costs:
     first_phase = state.rounds_done // timeline.rounds_per_phase
     with skipping_server_work():
         while state.rounds_done < timeline.rounds:
-            state, _ = engine.mode.play(engine.servers, state, backend, costs.journal)
+            state, _ = engine.mode.play(engine.servers, state, engine.guarded(backend), costs.journal)
     costs.state_bytes = size_in_bytes((state.method, state.rule, state.clients))
     costs.export_bytes = size_in_bytes(engine.mode.arrays_to_predict(state))
 

@@ -8,6 +8,7 @@ import numpy as np
 from rich import box
 from rich.table import Table
 
+from c2prompt_jax import methods
 from c2prompt_jax.aggregation.interface import name_of
 from c2prompt_jax.backends.vmap.planner import Execution, image_steps
 from c2prompt_jax.base.messages import amount, duration, say, some
@@ -34,20 +35,26 @@ def show_plan(experiment: Experiment, execution: Execution, attention_choice: st
     say(f"Method: {settings.method.name}{rule} on {backbone.name} at {backbone.image_size} px, seed {settings.seed}")
     if experiment.mode.bound_description:
         say(f"Bound: {experiment.mode.bound_description}. No client is sampled, drops out or is faulty.")
-    say(
-        f"Plan: {len(experiment.data.plan.tasks)} tasks, {plan.phases} phases of {plan.rounds_per_phase} rounds, "
-        f"{image_steps(plan, settings.train) * experiment.mode.method.trains:,} image-steps"
-    )
-    show_tasks(experiment.data.timeline)
+    rounds = f"{len(experiment.data.plan.tasks)} tasks, {plan.phases} phases of {plan.rounds_per_phase} rounds"
+    if experiment.releases:
+        own = experiment.releases[-1]
+        say(f"Plan: {rounds}")
+        say(f"Privacy: {len(own.rounds):,} releases of {own.content}, with noise of deviation {own.noise_std:.4g}")
+        if methods.find(settings.method.name).private_form:
+            say(f"In a private run, {settings.method.name} is its solved head alone, and trains no prompts.")
+    else:
+        say(f"Plan: {rounds}, {image_steps(plan, settings.train) * experiment.mode.method.trains:,} image-steps")
+    show_tasks(experiment.data.timeline, shows_counts=not experiment.releases)
     for client, rows in experiment.data.plan.unlabelled_holdings:
         say(f"Client {client} has {len(rows):,} images without labels.")
 
 
-def show_tasks(timeline: Timeline) -> None:
+def show_tasks(timeline: Timeline, shows_counts: bool = True) -> None:
     table = Table("Task", "Client", "Phases", "Train", "Test", "Classes", box=box.SIMPLE_HEAD, pad_edge=False)
     for index, task in enumerate(timeline.tasks[:_TASKS_SHOWN]):
         phases = "-".join(map(str, sorted({task.first_phase, task.last_phase})))
-        cells = f"{index} {task.name or ''}", some(task.clients, 3), phases, np.sum(task.train_counts), task.test_images
+        trained = np.sum(task.train_counts) if shows_counts else "withheld"
+        cells = f"{index} {task.name or ''}", some(task.clients, 3), phases, trained, task.test_images
         table.add_row(*map(str, cells), some(task.class_names, 2))
     if len(timeline.tasks) > _TASKS_SHOWN:
         table.caption = f"and {len(timeline.tasks) - _TASKS_SHOWN} more tasks"
@@ -102,6 +109,9 @@ def show_results(report: dict[str, Any]) -> None:
     if tested:
         _show_test_details(report)
     show_client_memory(report.get("client_memory", {}))
+    if privacy := report.get("privacy"):
+        guarantee = f"ε = {privacy['epsilon']:.4g} and δ = {privacy['delta']:g}"
+        say(f"Private for each {privacy['unit']}, with {guarantee}. {privacy['not_covered']}")
     up, down = (report["bytes"][way] / 1e6 for way in ("up", "down"))
     say(f"Sent {up:,.1f} MB up and {down:,.1f} MB down. Took {duration(report['timings']['total'])}.")
 
@@ -126,7 +136,7 @@ def _show_test_details(report: dict[str, Any]) -> None:
     if held_out := report.get("held_out"):
         say(f"On the held-out images, of {held_out['name']}, accuracy is {held_out['accuracy'][-1]:.2f}.")
     mode = MODES[report["config"].get("federation", {}).get("mode", "federated")]
-    if report["references"] is None and not mode.bound_description:
+    if report["references"] is None and not (mode.bound_description or report.get("privacy")):
         say("FT and CT need each task trained alone: add --config.evaluation.references=true.")
 
 

@@ -25,6 +25,8 @@ from c2prompt_jax.base.machine import join_hosts, plain_failures, release_compil
 from c2prompt_jax.base.settings import Settings
 from c2prompt_jax.config.fingerprints import describe_choice
 from c2prompt_jax.equations.drift import Drift
+from c2prompt_jax.federation.privacy import refusals
+from c2prompt_jax.federation.privacy.mechanisms import WithPrivacy
 from c2prompt_jax.federation.server import Outcome, Server
 from c2prompt_jax.federation.state import RunState
 from c2prompt_jax.inference.forward import Frozen
@@ -32,7 +34,7 @@ from c2prompt_jax.inference.model import Inputs, Model
 from c2prompt_jax.inference.scores import Evaluation, Score
 from c2prompt_jax.methods.backbone_change import measure_drift
 from c2prompt_jax.methods.registry import is_users
-from c2prompt_jax.methods.requests import Evaluate
+from c2prompt_jax.methods.requests import Backend, Evaluate
 from c2prompt_jax.runner.experiment import Data, Experiment, prepare_experiment, settings_for
 from c2prompt_jax.runner.origin import Origin
 from c2prompt_jax.scenarios.plan import join
@@ -74,6 +76,10 @@ class Engine:
         # A copy is compiled anew, so it sees any value of the user's that has changed since an earlier run.
         rule, participation = chosen and replace(as_rule(chosen)), self.mode.participation(settings)
         self.servers = [Server(member.method, member.timeline, rule, participation) for member in self.mode.members]
+
+        self._released = set[int]()
+        if experiment.releases:
+            refusals.check_requests(self.server, self.guarded, experiment.releases[-1].rounds[0])
 
         run, shape = (
             choose_execution(experiment.workload(experiment.trained_plan), settings.runtime),
@@ -198,8 +204,21 @@ class Engine:
         trained = join([holding.rows for holding in holdings if holding.last_phase >= first_phase])
         return self.features.fill([join([trained, *tested]), trained][:cached])
 
-    def backend(self, journal: Journal) -> VmapBackend:
+    def backend(self, journal: Journal) -> Backend:
+        if self.experiment.releases:  # The clients' losses go to a journal that nobody reads.
+            journal = Journal(journal.on_progress)
+        return self.guarded(self.simulated_clients(journal), self._released)
+
+    def simulated_clients(self, journal: Journal) -> VmapBackend:
         return VmapBackend(self.device_cache, self.evaluator, self.federation, journal)
+
+    def guarded(self, backend: Backend, released: set[int] | None = None) -> Backend:
+        """In a private run, a backend that lets through only the noisy sums of the rounds that are not `released`."""
+        experiment, released = self.experiment, set() if released is None else released
+        if not experiment.releases:
+            return backend
+        held = experiment.data.held_timeline
+        return WithPrivacy(backend, experiment.settings.privacy, experiment.releases[-1], held, released)
 
     @property
     def server(self) -> Server:

@@ -1,7 +1,7 @@
 """Gathers what a run needs. The steps go from cheap to costly, so that a mistake shows before the long work."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from c2prompt_jax import methods, scenarios
+from c2prompt_jax import scenarios
 from c2prompt_jax.aggregation.interface import Aggregator, as_rule
 from c2prompt_jax.backbone.loading import Weights, load_weights
 from c2prompt_jax.backends.prepared_data import PreparedData
@@ -17,16 +17,19 @@ from c2prompt_jax.backends.shapes import one_client
 from c2prompt_jax.backends.vmap.planner import Workload
 from c2prompt_jax.base.arrays import size_in_bytes
 from c2prompt_jax.base.errors import C2PromptError
-from c2prompt_jax.base.messages import keep_only_notes, note, notes_so_far
+from c2prompt_jax.base.messages import keep_only_notes, note, notes_so_far, say, withholding
 from c2prompt_jax.base.reuse import reused
-from c2prompt_jax.base.settings import Settings
+from c2prompt_jax.base.settings import PrivacySettings, Settings
 from c2prompt_jax.config import base_config, flatten, resolve, resolve_stored
 from c2prompt_jax.config.optimizer_choice import require_optimizer
 from c2prompt_jax.config.rule_choice import RuleChoice
 from c2prompt_jax.data.own.arrays import Arrays
 from c2prompt_jax.data.sources import is_own
 from c2prompt_jax.federation.modes import Federated, mode_of, require_federated
+from c2prompt_jax.federation.privacy import refusals
+from c2prompt_jax.federation.privacy.accounting import Releases, plan_releases
 from c2prompt_jax.federation.server import Server
+from c2prompt_jax.methods.registry import class_to_run
 from c2prompt_jax.methods.requests import Minimise
 from c2prompt_jax.runner.preparation import check_data_settings, prepare_data
 from c2prompt_jax.scenarios.plan import Plan
@@ -47,6 +50,7 @@ class Experiment:
     data: PreparedData
     lineage: Lineage = field(default_factory=Lineage)
     stable_slots: bool = True
+    releases: tuple[Releases, ...] = ()  # Of a private run, after those of the runs that it continues.
 
     @cached_property
     def mode(self) -> Federated:
@@ -92,8 +96,9 @@ def settings_for(config: ConfigDict | Mapping[str, Any], aggregator: Aggregator 
         require_federated([settings.federation.mode], "evaluation.references and runtime.record_uploads")
     if settings.evaluation.references and not settings.evaluation.test:
         raise C2PromptError("evaluation.references are measured on test images, so they need evaluation.test=true.")
-    method = methods.find(settings.method.name)
+    method = class_to_run(settings.method.name, settings.privacy.is_on)
     method.refuse_conflicts(settings.method)
+    refusals.check_settings(settings, method)
     if method.has_client_models:
         _refuse_what_needs_one_model(settings)
     elif settings.backbone.by_client:
@@ -147,7 +152,12 @@ def prepare_experiment(
         )
     jax.eval_shape(mode_of(settings, _SMALLEST_TIMELINE, weights).build_method(_SMALLEST_TIMELINE).init)
 
-    prepared = _prepare_as_stored(stages, arrays, lineage.fingerprint, pins.data)
+    if settings.privacy.is_on:
+        say("Reading the data. A private run does not show what it finds there; `c2prompt data` does.")
+    elif settings.privacy != PrivacySettings():
+        note("privacy.epsilon is not set, so this run is not private, and the other privacy fields do nothing.")
+    with withholding() if settings.privacy.is_on else nullcontext():
+        prepared = _prepare_as_stored(stages, arrays, lineage.fingerprint, pins.data)
     if (latest := max(settings.runtime.keep_rounds, default=0)) > prepared.plan.rounds:
         raise C2PromptError(f"runtime.keep_rounds includes {latest}, but the run has {prepared.plan.rounds} rounds.")
     if not settings.evaluation.test and not all(len(task.validation) for task in prepared.plan.tasks):
@@ -155,7 +165,12 @@ def prepare_experiment(
             "evaluation.test=false needs validation images in every task, those of any earlier run too. "
             "Set data.validation_share, for example to 0.2."
         )
-    return Experiment(settings, weights, prepared, lineage, pins.stable_slots)
+    releases = pins.releases
+    if settings.privacy.is_on and len(releases) < len(stages):
+        statistics = class_to_run(settings.method.name, True).private_statistics
+        first_round = lineage.origin["round"] if lineage.origin else 0
+        releases += (plan_releases(settings.privacy, statistics, prepared.timeline, releases, first_round),)
+    return Experiment(settings, weights, prepared, lineage, pins.stable_slots, releases)
 
 
 def _prepare_as_stored(

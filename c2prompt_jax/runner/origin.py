@@ -30,7 +30,7 @@ from c2prompt_jax.store.workdir import Workdir
 _FREE_IN_A_FORK = {"aggregator", "origin"}
 _FIXED_IN_A_CONTINUATION = {
     *("method", "backbone", "data.resize", "data.centre_share", "data.interpolation"),
-    *("train.augment", "scenario.rounds_per_phase", "evaluation.novelty"),
+    *("train.augment", "scenario.rounds_per_phase", "evaluation.novelty", "privacy.unit", "privacy.delta"),
 }
 
 
@@ -57,6 +57,7 @@ class Origin:
         earlier_mode = manifest["config"].get("federation", {}).get("mode", "federated")
         require_federated([settings.federation.mode, earlier_mode], "A fork or a continuation, and its origin,")
         require_same_owner(manifest)
+        _require_one_budget(settings, manifest, is_fork)
         changes = identity.config_differences(settings, manifest)
         if not is_fork and settings.backbone.name != manifest["config"]["backbone"]["name"] and _can_move(settings):
             changes = {field: sentence for field, sentence in changes.items() if not field.startswith("backbone.")}
@@ -146,6 +147,19 @@ class Origin:
             f"{self.folder.path} has no state from the start of round {self.rounds_done}. It has: {available}. "
             f"Run it in a new directory with runtime.keep_rounds={self.rounds_done}."
         )
+
+
+def _require_one_budget(settings: Settings, manifest: dict[str, Any], is_fork: bool) -> None:
+    earlier = config.resolve_stored(manifest["config"])
+    if is_fork and earlier.privacy.is_on:
+        raise C2PromptError("A private run cannot be forked, since that would release its later rounds a second time.")
+    if earlier.privacy.is_on != settings.privacy.is_on:
+        raise C2PromptError(
+            "A run and the one that it starts from share one guarantee, so privacy.epsilon must be set in both or in "
+            "neither."
+        )
+    if settings.privacy.is_on and settings.backbone.name != earlier.backbone.name:
+        raise C2PromptError("A change of backbone sends sums that privacy.epsilon does not account for. Keep the old.")
 
 
 def _can_move(settings: Settings) -> bool:

@@ -13,7 +13,7 @@ from c2prompt_jax.base.reuse import reused
 from c2prompt_jax.base.settings import Settings
 from c2prompt_jax.base.storage import cache_folder
 from c2prompt_jax.data import sources
-from c2prompt_jax.data.catalogue import Catalogue
+from c2prompt_jax.data.catalogue import Catalogue, Split
 from c2prompt_jax.data.decoding import Centre, CropSource, Form
 from c2prompt_jax.data.joined import Store
 from c2prompt_jax.data.own.arrays import Arrays
@@ -22,6 +22,7 @@ from c2prompt_jax.data.store import ImageStore
 from c2prompt_jax.federation.backdoor import with_backdoor
 from c2prompt_jax.federation.modes import MODES
 from c2prompt_jax.federation.participation import with_participation
+from c2prompt_jax.federation.privacy.refusals import check_images
 from c2prompt_jax.scenarios.plan import Plan, check_plan, join
 
 _BLACK_BELOW = 16  # 12-bit values in a 16-bit file stay below that.
@@ -35,7 +36,7 @@ def check_data_settings(settings: Settings, arrays: Arrays | None = None) -> Non
 
 def prepare_data(settings: Settings, arrays: Arrays | None = None, as_first_release: bool = False) -> PreparedData:
     scenario, by_domain = scenarios.find(settings.scenario.name), settings.scenario.name == "domains"
-    centre = Centre.of(settings.data, settings.backbone.image_size)
+    centre, is_private = Centre.of(settings.data, settings.backbone.image_size), settings.privacy.is_on
     training_form = CropSource(2 * centre.size) if settings.train.augment == "crop" else centre
 
     def check_scenario(catalogue: Catalogue) -> None:
@@ -52,12 +53,15 @@ def prepare_data(settings: Settings, arrays: Arrays | None = None, as_first_rele
         check_scenario(dataset.catalogue)  # Before any image is decoded.
         store = ImageStore(dataset.images, cache_folder(settings.runtime), settings.data.pixel_range)
         catalogue = sources.complete_splits(dataset, store, settings.data, [centre, training_form])
-        return store, catalogue, _describe(catalogue, store, dataset.own)
+        return store, catalogue, _describe(catalogue, store, dataset.own, is_private)
 
-    key = settings.data, cache_folder(settings.runtime), id(arrays), by_domain, as_first_release
+    key = settings.data, cache_folder(settings.runtime), id(arrays), by_domain, as_first_release, is_private
     store, catalogue, description = reused(key, read)
     check_scenario(catalogue)
     plan = scenario.plan(settings.scenario, catalogue, settings.seed)
+    if is_private:
+        plan = plan.public(None if catalogue.sites is None else len(catalogue.class_names))
+        check_images(plan, settings)
     check_plan(plan, catalogue)
     participation, images = MODES[settings.federation.mode].participation(settings), cast(Store, store)
     plan = with_participation(plan, settings.federation, participation.flipped_clients)
@@ -71,7 +75,7 @@ def prepare_data(settings: Settings, arrays: Arrays | None = None, as_first_rele
     for form in {training_form, centre} if settings.train.cached_queries else {training_form}:
         needs[form] = needs.get(form, []) + [holding.rows for holding in plan.holdings]
     images.prepare({form: join(parts) for form, parts in needs.items()})
-    data = PreparedData(catalogue, plan, images, centre, training_form, description)
+    data = PreparedData(catalogue, plan, images, centre, training_form, description, is_private)
     if 2 * (black := int((data.sample.max((1, 2, 3)) < _BLACK_BELOW).sum())) > len(data.sample):
         note(
             f"{black} of {len(data.sample)} sampled images come out black. If their values fill only part of their "
@@ -95,9 +99,10 @@ def _with_unlabelled(plan: Plan, settings: Settings) -> Plan:
     return plan.with_unlabelled_clients()
 
 
-def _describe(catalogue: Catalogue, store: ImageStore, own: bool) -> dict[str, Any]:
-    """A benchmark's pixels are left out, since only those in use are read."""
+def _describe(catalogue: Catalogue, store: ImageStore, own: bool, is_private: bool) -> dict[str, Any]:
+    """A benchmark's pixels are left out, since only those in use are read. A private run describes its test images."""
     rows = np.arange(len(catalogue.labels)) if catalogue.order is None else catalogue.order
+    rows = catalogue.rows(Split.TEST) if is_private else rows
     columns = [catalogue.labels, catalogue.splits, catalogue.sites, catalogue.phases, catalogue.domains]
     content = (
         [column[rows].tolist() for column in columns if column is not None],

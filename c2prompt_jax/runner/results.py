@@ -15,6 +15,7 @@ from c2prompt_jax.equations.metrics import CONVENTIONS, summarize
 from c2prompt_jax.federation.server import LARGEST_MATRIX, Server
 from c2prompt_jax.federation.state import RunState
 from c2prompt_jax.runner.engine import Engine
+from c2prompt_jax.runner.privacy_report import privacy_report
 from c2prompt_jax.scenarios.timeline import Timeline
 from c2prompt_jax.store.results import FORMAT, History, rounded
 
@@ -63,6 +64,7 @@ def build_report(
         "attack_success": _by_phase(history, "test", "attack_success"),
         "personal_models": engine.mode.method.has_client_models or engine.mode.personal_predictor(state) is not None,
         "references": references,
+        "privacy": privacy_report(experiment),
         "class_names": timeline.class_names,
         "tasks": [asdict(task) for task in timeline.tasks],
         "bytes": {way: sum(entry[f"bytes_{way}"] for entry in history.rounds) for way in ("up", "down")},

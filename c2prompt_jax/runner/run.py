@@ -108,7 +108,7 @@ def _report(
     origin = Origin.of(settings, needs_state=not has_state)
     engine = Engine.assemble(settings, data, origin, stored)
     experiment = engine.experiment
-    described = experiment.lineage, engine.rule_description, experiment.stable_slots
+    described = experiment.lineage, engine.rule_description, experiment.stable_slots, experiment.releases
     manifest = manifest_of(settings, experiment.weights, experiment.data, *described)
     if settings.runtime.record_uploads and any(map(is_averaged, engine.server.round_shapes().requests)):
         raise C2PromptError("This method averages its clients as they arrive, so runtime.record_uploads has no use.")
@@ -122,6 +122,8 @@ def _report(
     if folder and (restored := folder.checkpoints.restore(state.method, state.rule, state.clients)):
         state = RunState(restored.rounds_done, restored.state, restored.memory, restored.clients)
         history = History(**restored.record)
+    if folder and experiment.releases:
+        _refuse_second_release(folder, state.rounds_done, engine.rounds if finished else 0)
     if finished and state.rounds_done < engine.rounds:
         say(
             "This run had finished, but its last checkpoint is damaged or gone, so the missing rounds are played again."
@@ -161,6 +163,15 @@ def _report(
     with _timed(history, "references"):
         references = train_references(engine, alone, folder.reference_checkpoints if folder else None)
     return publish(references)
+
+
+def _refuse_second_release(folder: Workdir, rounds_done: int, rounds_in_results: int) -> None:
+    """Nothing of a round is shown before it is saved, so one that was killed has released nothing."""
+    if (saved := max([rounds_in_results, *folder.checkpoints.rounds()])) > rounds_done:
+        raise C2PromptError(
+            f"This private run had played {saved} rounds, but its checkpoints are sound only up to {rounds_done}. "
+            "Playing the others again would spend more than privacy.epsilon. Restore the checkpoint from a copy."
+        )
 
 
 def _train(engine: Engine, state: RunState, history: History, folder: Workdir | None, track: Callback) -> RunState:

@@ -157,9 +157,8 @@ def plan(settings: Settings, catalogue: Catalogue, seed: int) -> Plan:
 
     def task(phase: int) -> Task:
         held, tested, validated = (task_of[catalogue.labels[rows]] == phase for rows in (train, test, validation))
-        return Task(
-            classes[phase], phase, phase, by_client(train[held], owners[held]), test[tested], validation[validated]
-        )
+        images = by_client(train[held], owners[held]), test[tested], validation[validated]
+        return Task(classes[phase], phase, phase, *images, members=tuple(range(settings.clients)))
 
     tasks = tuple(map(task, range(len(classes))))
     return Plan(tasks, settings.clients, len(tasks), settings.rounds_per_phase, TASK_KNOWN)

@@ -69,7 +69,8 @@ def plan(settings: Settings, catalogue: Catalogue, seed: int) -> Plan:
             for split in (Split.TEST, Split.VALIDATION)
         )
         classes = tuple(range(len(catalogue.class_names)))
-        tasks.append(Task(classes, phase, last_phase, by_client(train, owners), test, validation, order[index]))
+        images = by_client(train, owners), test, validation
+        tasks.append(Task(classes, phase, last_phase, *images, order[index], members=tuple(members.tolist())))
 
     def unlabelled_images(domain: str) -> np.ndarray:
         """They are chosen without a look at any label."""

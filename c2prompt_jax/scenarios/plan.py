@@ -30,6 +30,7 @@ class Task:
     spans: Mapping[int, tuple[int, int]] | None = None  # Each client's first and last phase, if not the task's.
     flipped: frozenset[int] = frozenset()  # Clients that have the task's classes in reverse order.
     unlabelled: frozenset[int] = frozenset()  # Clients of `train` whose labels are never read.
+    members: tuple[int, ...] = ()  # The clients that share it, including any that drew no image, if there are several.
     stamped: np.ndarray = field(default_factory=no_rows)  # Test images with a backdoor's trigger, and its label.
 
     @property
@@ -86,6 +87,16 @@ class Plan:
     def unlabelled_holdings(self) -> list[tuple[int, np.ndarray]]:
         """Each such client, and its images."""
         return [(client, task.train[client]) for task in self.tasks for client in sorted(task.unlabelled)]
+
+    def public(self, class_count: int | None = None) -> "Plan":
+        """For a private run: a client that drew no image stays in its task.
+
+        With `class_count`, every task gets all classes, since its own were read off its images.
+        """
+        tasks = [replace(task, train={**dict.fromkeys(task.members, no_rows()), **task.train}) for task in self.tasks]
+        if class_count:
+            tasks = [replace(task, classes=tuple(range(class_count))) for task in tasks]
+        return replace(self, tasks=tuple(tasks))
 
     def with_unlabelled_clients(self) -> "Plan":
         """They follow the other clients, and take part in every phase. Each is counted among the first task's."""

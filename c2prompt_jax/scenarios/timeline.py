@@ -51,6 +51,12 @@ class TaskOutline:
             else None,
         )
 
+    def public(self, task: Task) -> "TaskOutline":
+        """Without its counts: each client of `task`, with images or without, seems to have one of every class."""
+        clients = sorted(task.train)
+        spans = [list(task.spans[client]) for client in clients] if task.spans else None
+        return replace(self, clients=clients, train_counts=[[1] * len(self.classes) for _ in clients], spans=spans)
+
     @property
     def client_spans(self) -> list[list[int]]:
         return self.spans or [[self.first_phase, self.last_phase]] * len(self.clients)

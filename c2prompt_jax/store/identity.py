@@ -1,6 +1,6 @@
 """What makes two runs the same experiment: the config, the task plan, and the data, weights and rule."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from c2prompt_jax.backends.prepared_data import PreparedData
 from c2prompt_jax.base.messages import note
 from c2prompt_jax.base.settings import Settings
 from c2prompt_jax.config.fingerprints import describe_method
+from c2prompt_jax.federation.privacy.accounting import Releases
 from c2prompt_jax.scenarios.timeline import Timeline
 from c2prompt_jax.store.lineage import Lineage
 
@@ -26,6 +27,7 @@ def manifest_of(
     lineage: Lineage,
     rule: dict[str, str] | None,
     stable_slots: bool,
+    releases: Sequence[Releases] = (),
 ) -> dict[str, Any]:
     return {
         "format": FORMAT,
@@ -39,6 +41,7 @@ def manifest_of(
         "method": describe_method(settings.method.name),
         "lineage": asdict(lineage),
         "stable_slots": stable_slots,
+        **({"releases": list(map(asdict, releases))} if releases else {}),
     }
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from c2prompt_jax.backbone.loading import Weights, load_weights
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.config import resolve_stored
+from c2prompt_jax.federation.privacy.accounting import Releases
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,13 @@ class Pins(NamedTuple):
     weights: str | None = None  # A fingerprint.
     data: str | None = None  # A fingerprint.
     stable_slots: bool = True
+    releases: tuple[Releases, ...] = ()  # Of a private run, after those of the runs that it continues.
 
     @classmethod
     def of(cls, manifest: Mapping[str, Any]) -> "Pins":
         weights, stable_slots = manifest["weights"], manifest.get("stable_slots", False)
-        return cls(weights["revision"], weights["fingerprint"], manifest["data"]["fingerprint"], stable_slots)
+        releases = tuple(Releases(**each) for each in manifest.get("releases", ()))
+        return cls(weights["revision"], weights["fingerprint"], manifest["data"]["fingerprint"], stable_slots, releases)
 
 
 def stored_weights(manifest: Mapping[str, Any], run: Path, moved_to: str | os.PathLike[str] | None = None) -> Weights:

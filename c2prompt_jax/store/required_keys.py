@@ -28,7 +28,10 @@ _MODEL = _keys(
 )
 
 MANIFEST = _MODEL | _keys(
-    "defaults", data=_keys("fingerprint"), aggregator=_CODE, lineage=_AddedLater(_keys("configs fingerprint origin"))
+    "defaults",
+    data=_keys("fingerprint"),
+    aggregator=_CODE,
+    lineage=_AddedLater(_keys("configs fingerprint origin")),
 )
 EXPORT = _MODEL | _keys("rounds_done checksum")
 RESULTS = _SPLIT | _keys(
@@ -43,6 +46,7 @@ RESULTS = _SPLIT | _keys(
     timings=_keys("training total"),
     held_out=_AddedLater(_keys("name images accuracy")),
     client_accuracy=_AddedLater(_keys("by_client mean worst")),
+    privacy=_AddedLater(_keys("epsilon delta unit releases not_covered")),
     parameters=_AddedLater(_keys("prompts head label_tokens total")),
     provenance=_keys(
         "versions devices precision weights_fingerprint data_fingerprint",

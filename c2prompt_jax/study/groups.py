@@ -89,7 +89,8 @@ def benchmarks_of(runs: list[Run]) -> list[Benchmark]:
         )
         name += f"; data.path={fields['data.path']}" if "images" in differing and fields["data.path"] else ""
         name += ", on validation images" * (each.split == "validation")
-        named = ("data.name", "scenario.name", "backbone.image_size", "evaluation.test")
+        name += f", private for each {fields['privacy.unit']}" * bool(each.sample.results.get("privacy"))
+        named = ("data.name", "scenario.name", "backbone.image_size", "evaluation.test", "privacy.unit")
         each.title = name + described(each.fields, [key for key in differing if key not in named], "; ", short=False)
     return benchmarks
 

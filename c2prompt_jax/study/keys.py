@@ -8,7 +8,15 @@ from typing import Any
 
 from c2prompt_jax.study.runs import Run
 
-_BENCHMARK_FIELDS = ("data.", "backbone.", "scenario.", "federation.", "evaluation.test")
+_BENCHMARK_FIELDS = (
+    "data.",
+    "backbone.",
+    "scenario.",
+    "federation.",
+    "privacy.unit",
+    "privacy.delta",
+    "evaluation.test",
+)
 _IGNORED_FIELDS = (
     "seed",
     "data.path",
@@ -29,6 +37,7 @@ VARIANTS = {
     "method.pseudo_labels": False,
     "train.mixstyle": 0.0,
     "evaluation.novelty": None,
+    "privacy.epsilon": None,
     "forked at round": None,
     "earlier rule": None,
 }

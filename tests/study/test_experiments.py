@@ -28,7 +28,7 @@ def test_a_sweep_keeps_to_the_yardstick_and_its_results_are_its_own(file, tmp_pa
     assert kept <= {cell.workdir.name.rpartition("-")[2] for cell in cells}
 
 
-@pytest.mark.parametrize("name", ["results.md", "new-knowledge.md"])
+@pytest.mark.parametrize("name", ["results.md", "new-knowledge.md", "privacy.md"])
 def test_a_page_shows_the_committed_results(name, monkeypatch):
     monkeypatch.setattr("c2prompt_jax.study.reports._plots", lambda benchmark: [])
     monkeypatch.setattr("c2prompt_jax.study.comparisons.swept_plots", lambda benchmarks: [])

@@ -106,6 +106,13 @@ class Evaluator:
             guesses[question].append(best if task is None else self._data.timeline.task_classes[task, best])
         return [join(parts) for parts in guesses]
 
+    def task_logits(self, model: TrainedModel, task: int, rows: np.ndarray) -> np.ndarray:
+        """[image, the task's classes], with the task given only where the scenario gives it."""
+        plan, classes = self._data.plan, list(self._data.plan.tasks[task].classes)
+        batches = self._logits([(self._placed(model), task if plan.task_known else None)], rows)
+        parts = [logits if plan.task_known else logits[:, classes] for _, logits in batches]
+        return np.concatenate([np.zeros((0, len(classes))), *parts])
+
     def thresholds(self, models: list[TrainedModel], known_share: float) -> dict[str, float]:
         placed, data = list(map(self._placed, models)), self._data
         return novelty.thresholds(placed, self._novelty, data.plan, data.catalogue.labels, known_share)

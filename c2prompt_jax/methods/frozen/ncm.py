@@ -7,7 +7,8 @@ import numpy as np
 from jax.tree_util import Partial
 
 from c2prompt_jax.methods import STATIC, Batch, ByClass, Clients, pytree
-from c2prompt_jax.methods.parts.solved import Solved, State, Statistics, class_sums
+from c2prompt_jax.methods.feature_statistics import class_sums
+from c2prompt_jax.methods.parts.solved import Solved, State, Statistics, class_counts
 
 if TYPE_CHECKING:
     from c2prompt_jax.backbone.vit import Backbone
@@ -30,6 +31,7 @@ class _ClassSums:
 
 class NearestClassMean(Solved):
     Settings = Settings
+    private_statistics = ("images", "sums")
 
     def init(self) -> State:
         return self.blank(self.federation.width)
@@ -39,7 +41,7 @@ class NearestClassMean(Solved):
 
     def solve(self, statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """A logit is -½‖f - μ‖², less the part that all classes share, or the cosine times ‖f‖."""
-        means = statistics["sums"] / np.maximum(statistics["images"], 1)[:, None]
+        means = statistics["sums"] / class_counts(statistics)[:, None]
         if self.settings.distance == "cosine":
             lengths = np.linalg.norm(means, axis=1, keepdims=True)
             return {"weight": means / lengths.clip(1e-30), "bias": np.zeros(len(means))}

@@ -12,12 +12,12 @@ from jax.tree_util import Partial
 from c2prompt_jax.base.arrays import Array, PyTree
 from c2prompt_jax.base.schema import Positive
 from c2prompt_jax.methods import STATIC, Batch, Clients, Drawn, pytree
+from c2prompt_jax.methods.feature_statistics import sums_and_gram
 from c2prompt_jax.methods.parts.ridge_regression import (
     RandomFeatures,
     project,
     random_projection,
     solve_ridge,
-    sums_and_gram,
 )
 from c2prompt_jax.methods.parts.solved import Solved, State, Statistics
 
@@ -44,10 +44,15 @@ class _SumsAndGram:
 
 class Ridge(Solved):
     Settings = Settings
+    private_statistics = ("images", "sums", "gram")
 
     @cached_property
     def features(self) -> Callable[[Array], Array]:
         return Partial(project, self._projection.draw()) if self.settings.random_features else super().features
+
+    @property
+    def features_at_clients(self) -> Callable[[Array], Array]:
+        return Partial(project, self._projection) if self.settings.random_features else self.features
 
     @property
     def _projection(self) -> Drawn:
@@ -61,8 +66,7 @@ class Ridge(Solved):
         return self.blank(self.width, gram=jnp.zeros((self.width, self.width)))
 
     def gather(self, clients: Clients) -> Statistics:
-        features = Partial(project, self._projection) if self.settings.random_features else self.features
-        statistics = _SumsAndGram(features, self.federation.class_count)
+        statistics = _SumsAndGram(self.features_at_clients, self.federation.class_count)
         return clients.pool("Gram matrices", Partial(_SumsAndGram.of, statistics))
 
     def solve(self, statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

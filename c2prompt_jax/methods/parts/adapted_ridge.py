@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 
 from c2prompt_jax.base.arrays import STATIC, Array, PyTree, pytree
 from c2prompt_jax.methods.clients import Clients
+from c2prompt_jax.methods.feature_statistics import sums_and_gram
 from c2prompt_jax.methods.objective import Batch
 from c2prompt_jax.methods.parts import ridge_regression as ridge
 from c2prompt_jax.methods.parts.encoders import Encoder
@@ -32,7 +33,7 @@ class AdaptedFeatures:
         return features if self.projection is None else ridge.project(self.projection, features)
 
     def statistics(self, backbone: "Backbone", own: None, batch: Batch) -> PyTree:
-        return ridge.sums_and_gram(self(backbone, batch.hidden), self.class_count, batch)
+        return sums_and_gram(self(backbone, batch.hidden), self.class_count, batch)
 
 
 @pytree

@@ -5,12 +5,13 @@ from typing import Annotated
 import jax
 import numpy as np
 
-from c2prompt_jax.base.arrays import Array, PyTree, einsum
+from c2prompt_jax.base.arrays import Array, einsum
 from c2prompt_jax.base.schema import Constraint
 from c2prompt_jax.equations.ridge import choose_regulariser
-from c2prompt_jax.methods.markers import Drawn, Symmetric
-from c2prompt_jax.methods.objective import Batch
-from c2prompt_jax.methods.parts.solved import class_sums
+from c2prompt_jax.methods.markers import Drawn
+from c2prompt_jax.methods.parts.solved import gram_noise_level
+
+_PRIVATE_SHARE = 0.1  # Of the Gram matrix's mean eigenvalue.
 
 RandomFeatures = Annotated[int, Constraint(lambda count: 0 <= count <= 16_384, "from 0 to 16384")]
 
@@ -23,14 +24,11 @@ def project(projection: Array, features: Array) -> Array:
     return jax.nn.relu(einsum("bd,df->bf", features, projection))
 
 
-def sums_and_gram(features: Array, class_count: int, batch: Batch) -> PyTree:
-    features = features * batch.mask[:, None]
-    return {**class_sums(features, class_count, batch), "gram": Symmetric(einsum("bf,bg->fg", features, features))}
-
-
 def solve_ridge(statistics: dict[str, np.ndarray], regulariser: float | None) -> dict[str, np.ndarray]:
     """The head over the real classes. Without a `regulariser`, it is chosen by cross-validation."""
     eigenvalues, basis = np.linalg.eigh(statistics["gram"])
     eigenvalues, sums = eigenvalues.clip(0), statistics["sums"] @ basis
+    if "noise_variance" in statistics:  # Cross-validation would take the noise for signal.
+        regulariser = regulariser or _PRIVATE_SHARE * eigenvalues.mean() + gram_noise_level(statistics)
     regulariser = regulariser or choose_regulariser(eigenvalues, sums, statistics["images"].sum())
     return {"weight": sums / (eigenvalues + regulariser) @ basis.T, "bias": np.zeros(len(sums))}

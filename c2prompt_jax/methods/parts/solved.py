@@ -11,11 +11,12 @@ import numpy as np
 from jax.tree_util import Partial
 
 from c2prompt_jax.aggregation import Uploads
-from c2prompt_jax.base.arrays import Array, PyTree, einsum, pytree
+from c2prompt_jax.base.arrays import Array, PyTree, in_float64, pytree
 from c2prompt_jax.equations.drift import Drift
 from c2prompt_jax.methods.clients import Clients
+from c2prompt_jax.methods.feature_statistics import GatheredStatistics, UnitStatistics, unchanged, unit_features
 from c2prompt_jax.methods.interface import Method
-from c2prompt_jax.methods.markers import ByClass, Rows
+from c2prompt_jax.methods.markers import Rows
 from c2prompt_jax.methods.objective import Batch
 from c2prompt_jax.methods.parts.heads import Classifier, Heads
 from c2prompt_jax.methods.parts.uploads import no_uploads
@@ -43,13 +44,14 @@ class SolvedPredictor(Predictor):
         return self.classifier(self.features(query), task)
 
 
-def class_sums(features: Array, class_count: int, batch: Batch) -> dict[str, ByClass]:
-    membership = einsum("by,yc->bc", batch.membership, jax.nn.one_hot(batch.classes, class_count))
-    return {"sums": ByClass(einsum("bc,bf->cf", membership, features)), "images": ByClass(membership.sum(0))}
+def class_counts(statistics: dict[str, np.ndarray]) -> np.ndarray:
+    """To divide by: at least 1 or, in a private run, at least the deviation of the noise."""
+    return np.asarray(np.maximum(statistics["images"], np.sqrt(statistics.get("noise_variance", 1.0))))
 
 
-def unchanged(query: Array) -> Array:
-    return query
+def gram_noise_level(statistics: dict[str, np.ndarray]) -> float:
+    """About the largest eigenvalue of the noise in a private run's Gram matrix, by Wigner's semicircle law."""
+    return float(np.sqrt(2 * len(statistics["gram"]) * statistics["noise_variance"]))
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,19 @@ class Solved(Method):
         """From queries [B, D] to what the head sees, as a pytree."""
         return Partial(unchanged)
 
+    @property
+    def features_at_clients(self) -> Callable[[Array], Array]:
+        """`features` as a request holds them, which may be with markers."""
+        return self.features
+
     @abstractmethod
     def gather(self, clients: Clients) -> Statistics:
         """The statistics of the images that arrive in this phase."""
+
+    def gather_privately(self, clients: Clients) -> Statistics:
+        """Likewise, of features of length 1. They arrive with noise, and with its "noise_variance"."""
+        statistics = UnitStatistics(self.features_at_clients, self.federation.class_count, self.private_statistics)
+        return clients.pool("class statistics", Partial(UnitStatistics.of, statistics), augment=False)
 
     @abstractmethod
     def solve(self, statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -100,13 +112,15 @@ class Solved(Method):
 
     def blank(self, width: int, **others: Array) -> State:
         rows, counts = jnp.zeros((self.federation.class_count, width)), jnp.zeros(self.federation.class_count)
-        return State({"sums": rows, "images": counts, **others}, {"weight": rows, "bias": counts})
+        noise = {"noise_variance": jnp.zeros(())} if self.federation.is_private else {}
+        return State({"sums": rows, "images": counts, **others, **noise}, {"weight": rows, "bias": counts})
 
     def start_phase(self, state: State, now: Round, clients: Clients) -> State:
         """Clients without labels come second, and take the classes that the others' head gives their images."""
         if not now.joining.any():
             return state
-        state = self._with_more(state, self.gather(clients))
+        gather = self.gather_privately if self.federation.is_private else self.gather
+        state = self._with_more(state, gather(clients))
         if (unlabelled := now.joining & now.unlabelled).any():
             guessing: Any = _PseudoLabelled(
                 clients, unlabelled, self.predictor(state, now), state.statistics["images"] > 0
@@ -125,7 +139,16 @@ class Solved(Method):
         return state
 
     def predictor(self, state: State, now: Round) -> SolvedPredictor:
-        return SolvedPredictor(self.features, Classifier.of_classes(state.head, self.federation))
+        return SolvedPredictor(self._summed_features, Classifier.of_classes(state.head, self.federation))
+
+    def gathered_statistics(self, state: State) -> GatheredStatistics:
+        statistics = in_float64(state.statistics)
+        images = class_counts(statistics) if self.federation.is_private else statistics["images"]
+        return GatheredStatistics(self._summed_features, statistics["sums"], images, statistics.get("gram"))
+
+    @property
+    def _summed_features(self) -> Callable[[Array], Array]:
+        return Partial(unit_features, self.features) if self.federation.is_private else self.features
 
     def _with_more(self, state: State, arrived: PyTree) -> State:
         statistics = jax.tree.map(lambda old, new: np.asarray(old, float) + new, state.statistics, arrived)

@@ -11,8 +11,9 @@ from c2prompt_jax.aggregation import Uploads
 from c2prompt_jax.base.arrays import Array, PyTree
 from c2prompt_jax.equations.distributions import Moments
 from c2prompt_jax.methods import Clients, Federation, Method, Predictor, Round, pytree
+from c2prompt_jax.methods.feature_statistics import GatheredStatistics
 from c2prompt_jax.methods.parts.prompts.class_aware import ClassAwareSettings, class_aware_rule
-from c2prompt_jax.methods.parts.prompts.class_statistics import gather_moments, no_moments
+from c2prompt_jax.methods.parts.prompts.class_statistics import gather_moments, no_moments, statistics_of
 from c2prompt_jax.methods.parts.prompts.compensation import Compensation, CompensationSettings
 from c2prompt_jax.methods.parts.prompts.related_slots import (
     TASK_FREE_DEFAULTS,
@@ -68,6 +69,9 @@ class C2Prompt(Method):
 
     def predictor(self, state: State, now: Round) -> Predictor:
         return self._slots.predictor(state, now)
+
+    def gathered_statistics(self, state: State) -> GatheredStatistics | None:
+        return statistics_of(state.class_moments) if self.settings.lcdc else None
 
     def matrices(self, state: State) -> dict[str, Array]:
         return {"R": state.relations}

@@ -19,8 +19,10 @@ from c2prompt_jax.equations import discriminant
 from c2prompt_jax.equations.distributions import Moments
 from c2prompt_jax.equations.drift import Drift
 from c2prompt_jax.methods import Batch, Clients, Federation, Method, Predictor, Round, Symmetric, pytree
+from c2prompt_jax.methods.feature_statistics import GatheredStatistics
+from c2prompt_jax.methods.parts.private_discriminant import PrivateDiscriminant
 from c2prompt_jax.methods.parts.prompts.class_aware import ClassAwareSettings, class_aware_rule
-from c2prompt_jax.methods.parts.prompts.class_statistics import gather_moments, no_moments
+from c2prompt_jax.methods.parts.prompts.class_statistics import gather_moments, no_moments, statistics_of
 from c2prompt_jax.methods.parts.prompts.compensation import Compensation, CompensationSettings
 from c2prompt_jax.methods.parts.prompts.related_slots import (
     TASK_FREE_DEFAULTS,
@@ -58,6 +60,7 @@ def _scatter(backbone: "Backbone", means: Array, batch: Batch) -> Symmetric:
 class C2PromptPlus(Method):
     Settings = Settings
     task_free_defaults = TASK_FREE_DEFAULTS
+    private_form = PrivateDiscriminant
 
     def __init__(self, settings: Any, federation: Federation) -> None:
         super().__init__(settings, federation)
@@ -112,6 +115,9 @@ class C2PromptPlus(Method):
 
     def predictor(self, state: State, now: Round) -> Predictor:
         return self._slots.predictor(state, now)
+
+    def gathered_statistics(self, state: State) -> GatheredStatistics:
+        return statistics_of(state.class_moments, state.scatter if self.settings.shrinkage < 1 else None)
 
     def matrices(self, state: State) -> dict[str, Array]:
         return {"R": state.relations}

@@ -121,7 +121,8 @@ def _repadded(engine: Engine) -> Backend:
     experiment = engine.experiment
     held = experiment.trained_plan, experiment.data.training_images, experiment.settings
     return replace(
-        engine.backend(Journal()), cache=_RepaddedCache(engine.frozen, engine.execution, *held, engine.features)
+        engine.simulated_clients(Journal()),
+        cache=_RepaddedCache(engine.frozen, engine.execution, *held, engine.features),
     )
 
 

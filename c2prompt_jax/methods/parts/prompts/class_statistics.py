@@ -4,10 +4,12 @@ from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 
+from c2prompt_jax.base.arrays import Array, in_float64
 from c2prompt_jax.equations import distributions
 from c2prompt_jax.equations.distributions import Moments
 from c2prompt_jax.methods.clients import Clients
 from c2prompt_jax.methods.context import Federation
+from c2prompt_jax.methods.feature_statistics import GatheredStatistics, unchanged
 from c2prompt_jax.methods.objective import Batch
 from c2prompt_jax.scenarios.rounds import Round
 
@@ -24,6 +26,15 @@ def gather_moments(known: Moments, federation: Federation, now: Round, clients: 
     """Adds the images of the clients that start a task to the moments [C, ...] of all real classes."""
     local = clients.sum("class statistics", _moments, who=now.joining, combine=distributions.combine, arriving=True)
     return distributions.absorb(known, local, federation.task_classes[now.task_ids])
+
+
+def statistics_of(moments: Moments, scatter: Array | None = None) -> GatheredStatistics:
+    """`scatter` [D, D] is about the class means."""
+    means, _, images = in_float64(moments)
+    sums = images[:, None] * means
+    return GatheredStatistics(
+        unchanged, sums, images, None if scatter is None else in_float64(scatter) + means.T @ sums
+    )
 
 
 def _moments(backbone: "Backbone", own: None, batch: Batch) -> Moments:

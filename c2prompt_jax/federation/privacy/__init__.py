@@ -1,0 +1,1 @@
+"""Differential privacy under a trusted server. `docs/privacy.md` states the guarantee."""
