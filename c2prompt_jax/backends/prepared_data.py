@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.messages import note
 from c2prompt_jax.data.catalogue import Catalogue
 from c2prompt_jax.data.decoding import Centre, CropSource, Form
@@ -15,6 +16,7 @@ from c2prompt_jax.scenarios.plan import Plan, join
 from c2prompt_jax.scenarios.timeline import TaskOutline, Timeline
 
 _SAMPLED = 32
+_CHANCE_DUPLICATES = 0.01  # Public datasets have a few images that come twice, under different classes.
 
 
 class TrainingImages(NamedTuple):
@@ -92,7 +94,23 @@ class PreparedData:
         trained, tested = store.digests(join([task.all_train for task in plan.tasks])), store.digests(join(plan.tested))
         if leaked := len(np.intersect1d(trained, tested)):
             note(f"{leaked} images are trained on in one task and tested in another, which flatters the results.")
+        if self.is_private:
+            _refuse_relabelled(self.plan, plan, store, catalogue.labels)
         both = hashlib.sha256(repr([self.dataset, sequel.dataset]).encode()).hexdigest()
         images = self.dataset["images"] + sequel.dataset["images"] if self.is_private else len(catalogue.labels)
         dataset = {"fingerprint": both, "images": images}
         return replace(self, catalogue=catalogue, plan=plan, store=store, dataset=dataset)
+
+
+def _refuse_relabelled(earlier: Plan, joined: Plan, store: Store, labels: np.ndarray) -> None:
+    """The budget of a private run is kept by class, so an image under another class would start with a new one."""
+    before, after = (
+        join([task.all_train for task in tasks]) for tasks in (earlier.tasks, joined.tasks[len(earlier.tasks) :])
+    )
+    class_of = dict(zip(store.digests(before).tolist(), labels[before], strict=True))
+    pairs = zip(store.digests(after).tolist(), labels[after], strict=True)
+    if np.mean([class_of.get(digest, label) != label for digest, label in pairs]) > _CHANCE_DUPLICATES:
+        raise C2PromptError(
+            "This run trains on images of the private run that it continues, under other classes, which "
+            "privacy.epsilon would not count. Give them their earlier class names, or leave them out."
+        )

@@ -7,6 +7,7 @@ other commands:
   c2prompt report     tables and figures of runs
   c2prompt predict    classify images
   c2prompt export     write a model to hand on
+  c2prompt audit      measure what a run's uploads reveal of its training images
 """
 
 from pathlib import Path

@@ -74,7 +74,7 @@ def audit(
         if not (statistics or recorded):
             raise C2PromptError(
                 f"{folder.path} has no class statistics and no recorded upload. Run it afresh with "
-                "runtime.record_uploads=true."
+                "runtime.record_uploads=true. A method that tunes the whole model cannot be recorded, or audited."
             )
         auditor, attacks = _Auditor(engine), list[Attack]()
         if statistics:
@@ -100,8 +100,11 @@ class _Auditor:
     def on_totals(self, statistics: GatheredStatistics, phase: int) -> Iterator[Attack]:
         plan = self._data.plan
         held = [each for each in plan.labelled_holdings if each.first_phase <= phase]
-        tested = join([plan.tasks[task].test for task in {each.task for each in held}])
-        candidates = self._candidates(join([each.rows for each in held]), tested)
+        by_task = [
+            self._candidates(join([each.rows for each in held if each.task == task]), plan.tasks[task].test)
+            for task in sorted({each.task for each in held})
+        ]
+        candidates = _Candidates(*map(join, zip(*by_task, strict=True)))
         by_name = self._attacks_on(statistics)(statistics, candidates)
         return (_attack(f"the server's {name}", [scores]) for name, scores in by_name.items())
 
@@ -168,7 +171,7 @@ class _Auditor:
         return self._candidates(holding.rows, self._data.plan.tasks[holding.task].test)
 
     def _candidates(self, trained: np.ndarray, tested: np.ndarray) -> _Candidates:
-        """As many of each class on both sides, so that a class alone says nothing."""
+        """Of one task, and as many of each class on both sides, so that neither domain nor class says anything."""
         sides = np.unique(trained), np.setdiff1d(tested, self._reference)
         pairs = list(
             zip(*(self._data.catalogue.by_class(self._random.permutation(rows)) for rows in sides), strict=True)

@@ -28,7 +28,8 @@ def show_plan(experiment: Experiment, execution: Execution, attention_choice: st
     kinds = Counter(device.device_kind for device in execution.devices.mesh.devices.flat)
     devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
     at_once = min(plan.clients, execution.lanes * execution.devices.rows)
-    say(f"Devices: {devices}, in {execution.precision}, {at_once} of {plan.clients} clients at a time")
+    chunks = "" if experiment.releases else f", {at_once} of {plan.clients} clients at a time"  # It follows the counts.
+    say(f"Devices: {devices}, in {execution.precision}{chunks}")
     if execution.devices.mesh.devices.flat[0].platform != "cpu":
         say(f"Attention: {attention_choice}")
     rule = f" with {name_of(settings.aggregator.source)}" if settings.aggregator.source else ""
@@ -71,7 +72,8 @@ def show_round(entry: dict[str, Any], rounds: int, seconds_left: float | None) -
     title = f"Round {entry['round']} ({entry['round'] + 1} of {rounds})"
     left = "" if seconds_left is None else f", about {duration(seconds_left)} left"
     left += f"; left out client {some(entry['left_out'])}" if entry["left_out"] else ""
-    say(f"{title}: {loss}{entry['seconds']:.1f} s{left}")
+    took = "done" if entry["seconds"] is None else f"{entry['seconds']:.1f} s"
+    say(f"{title}: {loss}{took}{left}")
 
 
 def show_phase(phase: int, scores: dict[str, Score]) -> None:

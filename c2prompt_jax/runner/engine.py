@@ -205,8 +205,8 @@ class Engine:
         return self.features.fill([join([trained, *tested]), trained][:cached])
 
     def backend(self, journal: Journal) -> Backend:
-        if self.experiment.releases:  # The clients' losses go to a journal that nobody reads.
-            journal = Journal(journal.on_progress)
+        if self.experiment.releases:  # The clients' losses and progress go to a journal that nobody reads.
+            journal = Journal()
         return self.guarded(self.simulated_clients(journal), self._released)
 
     def simulated_clients(self, journal: Journal) -> VmapBackend:

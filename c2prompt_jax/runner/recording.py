@@ -80,6 +80,8 @@ class Recording:
         rule = self._engine.server.rule if aggregator is None else replace(as_rule(aggregator))
         if rule.penalties:
             raise C2PromptError("This rule changes the clients' loss, so they must train again. Use c2prompt_jax.fork.")
+        if rule.compares_uploads and self._engine.federation.is_private:
+            raise C2PromptError("This rule reads single uploads, and a private run records only their noisy mean.")
         state, outcome = self._recorded.exchange(rule, round)
         assert outcome.uploads is not None and outcome.result is not None
         split = self._engine.evaluator.splits[-1]

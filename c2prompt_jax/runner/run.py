@@ -16,9 +16,10 @@ from c2prompt_jax.aggregation.interface import Aggregator
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.machine import join_hosts, plain_failures, require_agreement
 from c2prompt_jax.base.messages import audience, note, progress, say, some
-from c2prompt_jax.base.settings import Settings
+from c2prompt_jax.base.settings import RuntimeSettings, Settings
 from c2prompt_jax.config import as_trusted
 from c2prompt_jax.config.fingerprints import require_same_owner
+from c2prompt_jax.federation.server import Outcome
 from c2prompt_jax.federation.state import RunState
 from c2prompt_jax.methods.requests import is_averaged
 from c2prompt_jax.runner import display
@@ -119,11 +120,11 @@ def _report(
         folder.claim(settings, manifest)
     finished = folder.results() if folder and stored else None
     require_agreement("what their work directory holds", [finished is None, folder and folder.checkpoints.rounds()])
+    if folder and experiment.releases:
+        _refuse_second_release(folder, state, engine.rounds if finished else 0)
     if folder and (restored := folder.checkpoints.restore(state.method, state.rule, state.clients)):
         state = RunState(restored.rounds_done, restored.state, restored.memory, restored.clients)
         history = History(**restored.record)
-    if folder and experiment.releases:
-        _refuse_second_release(folder, state.rounds_done, engine.rounds if finished else 0)
     if finished and state.rounds_done < engine.rounds:
         say(
             "This run had finished, but its last checkpoint is damaged or gone, so the missing rounds are played again."
@@ -165,13 +166,16 @@ def _report(
     return publish(references)
 
 
-def _refuse_second_release(folder: Workdir, rounds_done: int, rounds_in_results: int) -> None:
-    """Nothing of a round is shown before it is saved, so one that was killed has released nothing."""
-    if (saved := max([rounds_in_results, *folder.checkpoints.rounds()])) > rounds_done:
-        raise C2PromptError(
-            f"This private run had played {saved} rounds, but its checkpoints are sound only up to {rounds_done}. "
-            "Playing the others again would spend more than privacy.epsilon. Restore the checkpoint from a copy."
-        )
+def _refuse_second_release(folder: Workdir, blank: RunState, rounds_in_results: int) -> None:
+    """Nothing of a round is written or shown before its checkpoint, so one that was killed has released nothing."""
+    recorded = [number + 1 for number in folder.records.rounds()]
+    if played := max([rounds_in_results, *recorded, *folder.kept.rounds(), *folder.checkpoints.rounds()]):
+        try:
+            folder.checkpoints.read(played, blank.method, blank.rule, blank.clients)
+        except C2PromptError as error:
+            raise C2PromptError(
+                f"{error} Playing rounds again would spend more than privacy.epsilon, so restore it from a copy."
+            ) from error
 
 
 def _train(engine: Engine, state: RunState, history: History, folder: Workdir | None, track: Callback) -> RunState:
@@ -197,7 +201,8 @@ def _round(
     number, started, runtime = state.rounds_done, time.monotonic(), engine.experiment.settings.runtime
     with _timed(history, "training"):
         state, log = engine.round(state, display.within_round(report, number, f"Round {number}", _TRAINING_SHARE))
-    history.rounds.append(log.summary | {"seconds": time.monotonic() - started})
+    is_private = engine.federation.is_private  # Then a round's time would tell how many clients were sampled.
+    history.rounds.append(log.summary | {"seconds": None if is_private else time.monotonic() - started})
     history.weights = None if log.weights is None else rounded(log.weights)
 
     def testing(purpose: str, share: float) -> None:
@@ -207,17 +212,34 @@ def _round(
         with _timed(history, "testing"):
             evaluation = engine.evaluation(state, testing)
         history.scores.append(evaluation.scores)
-        if folder and state.rounds_done == engine.rounds and jax.process_index() == 0:
+        if folder and state.rounds_done == engine.rounds and jax.process_index() == 0 and not is_private:
             with _timed(history, "saving"):
                 write_predictions(folder.predictions_file, engine.experiment.data, evaluation.guesses)
     if folder:
         with _timed(history, "saving"):
             history.log_bytes = folder.log_losses(log.losses, history.log_bytes)
-            if runtime.record_uploads and log._outcome.record:
-                folder.records.save(number, log._outcome.record, None, clients=log._outcome.recorded_memory)
-            for store in [folder.kept] * (state.rounds_done in runtime.keep_rounds) + [folder.checkpoints]:
-                store.save(state.rounds_done, state.method, asdict(history), state.rule, state.clients)
+            _save(folder, runtime, state, history, log._outcome, checkpoint_first=is_private)
     return state
+
+
+def _save(
+    folder: Workdir,
+    runtime: RuntimeSettings,
+    state: RunState,
+    history: History,
+    outcome: Outcome,
+    checkpoint_first: bool,
+) -> None:
+    """If the checkpoint comes last, no kill loses a record. If it comes first, no round is ever written twice."""
+    whole = state.rounds_done, state.method, asdict(history), state.rule, state.clients
+    if checkpoint_first:
+        folder.checkpoints.save(*whole)
+    if runtime.record_uploads and outcome.record:
+        folder.records.save(state.rounds_done - 1, outcome.record, None, clients=outcome.recorded_memory)
+    if state.rounds_done in runtime.keep_rounds:
+        folder.kept.save(*whole)
+    if not checkpoint_first:
+        folder.checkpoints.save(*whole)
 
 
 @contextmanager

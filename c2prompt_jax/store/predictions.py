@@ -25,8 +25,7 @@ def write_predictions(file: Path, data: PreparedData, guesses: list[Predictions]
 def _lines(data: PreparedData, guesses: list[Predictions]) -> Iterator[tuple[object, ...]]:
     images, labels = data.store.names, data.catalogue.labels
     classes = np.array([spreadsheet_text(readable(name)) for name in data.catalogue.class_names], object)
-    holdings = () if data.is_private else data.plan.labelled_holdings
-    trained = [("train", task, client, rows, None, None) for task, client, rows, *_ in holdings]
+    trained = [("train", task, client, rows, None, None) for task, client, rows, *_ in data.plan.labelled_holdings]
     scored = [(each.split, each.task, each.client, each.rows, each.classes, each.task_free) for each in guesses]
     for split, task, client, rows, *given in [*trained, *scored]:
         named = ([None] * len(rows) if each is None else classes[each] for each in (labels[rows], *given))

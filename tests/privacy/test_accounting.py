@@ -9,6 +9,7 @@ from scipy.special import binom, logsumexp
 import c2prompt_jax as c2
 from c2prompt_jax import cli
 from c2prompt_jax.runner.privacy_report import privacy_report
+from c2prompt_jax.store.checkpoints import Checkpoints
 from tests.colours import colour_config, colours
 from tests.probes import engine_of
 from tests.toys import ROOT, simulate
@@ -76,6 +77,9 @@ def test_a_continuation_shares_the_budget_unless_its_classes_are_new(tmp_path, a
     again = [colours(range(3)), colours(range(3), seed=1)]
     with pytest.raises(c2.C2PromptError, match="have spent ε = 2,"):
         c2.run(config, data=again)
+    renamed = c2.Arrays(again[0].images, again[0].labels + 3)
+    with pytest.raises(c2.C2PromptError, match="under other classes"):
+        c2.run(config, data=[again[0], renamed])
     config.privacy.epsilon = 3.0
     both = c2.run(config, tmp_path / "second", data=again).report["privacy"]
     assert both["releases"][0] == first["releases"][0] and [each["round"] for each in both["releases"]] == [0, 2]
@@ -114,6 +118,20 @@ def test_a_round_is_released_once(tmp_path):
         simulation.round(start)
 
 
+def test_a_round_whose_checkpoint_fails_leaves_nothing_behind(tmp_path, monkeypatch):
+    def save(store, rounds_done, *parts, real=Checkpoints.save, **named):
+        if (store._folder.name, rounds_done) == ("checkpoints", 2):
+            raise KeyboardInterrupt
+        real(store, rounds_done, *parts, **named)
+
+    monkeypatch.setattr(Checkpoints, "save", save)
+    fields = {"scenario__phases": 1, "runtime__record_uploads": True, "runtime__keep_rounds": (1, 2)}
+    with pytest.raises(KeyboardInterrupt):
+        c2.run(colour_config("linear", privacy__epsilon=2.0, **fields), tmp_path, data=colours())
+    saved = {str(path.relative_to(tmp_path)) for pattern in ("*/round-*", "*.csv") for path in tmp_path.glob(pattern)}
+    assert saved == {"checkpoints/round-0001", "kept/round-0001", "records/round-0000"}
+
+
 @pytest.mark.parametrize(
     ("method", "fields", "message"),
     [
@@ -130,6 +148,9 @@ def test_a_round_is_released_once(tmp_path):
         ("fed_lora", {"train__mixstyle": 0.5}, "'styles'"),
         ("powder", {}, "'signatures'"),
         ("fisher_avg", {}, "a summary"),
+        ("ncm", {"privacy__unit": "image", "privacy__clip_norm": 2.0}, "privacy.clip_norm under"),
+        ("ncm", {"privacy__unit": "image", "federation__backdoor_clients": (0,)}, "backdoor_clients under"),
+        ("ncm", {"scenario": "domains", "scenario__unlabelled": "dots"}, "clients without labels"),
         ("ncm", {"privacy__epsilon": 0}, "from 0.05 to 1000"),
     ],
 )

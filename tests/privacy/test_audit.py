@@ -70,6 +70,22 @@ def test_a_recorded_model_gives_its_images_away_and_a_private_run_records_only_t
     assert private["the noisy mean model of round 1"].auroc < 80
     uploads = c2.Recording(tmp_path / "private", data=noise_images()).uploads(1)
     assert (uploads.prompts["weight"] == uploads.prompts["weight"][0]).all() and uploads.losses is None
+    with pytest.raises(c2.C2PromptError, match="reads single uploads"):
+        c2.Recording(tmp_path / "private", data=noise_images()).replay(c2.aggregation.median(), 1)
+
+
+def test_a_domain_that_is_mostly_trained_on_is_not_taken_for_membership(tmp_path):
+    random, labels = np.random.default_rng(0), np.arange(1600) % 2
+    is_bright = np.append(np.arange(1000) < 950, np.arange(600) < 300)
+    images = (random.integers(0, 100, (1600, 8, 8, 3)) + [150, 0, 0] * is_bright[:, None, None, None]).astype(np.uint8)
+    domains = np.where(is_bright, "red", "grey")
+    data = c2.Arrays(
+        images[:1000], labels[:1000], images[1000:], labels[1000:], domains=domains[:1000], test_domains=domains[1000:]
+    )
+    fields = {"scenario__held_out": None, "scenario__groups": 1, "scenario__max_train_per_class": None}
+    c2.run(colour_config("ncm", "domains", **fields), tmp_path, data=data)
+    attack = c2.audit(tmp_path, data=data)[0]
+    assert attack.images > 150 and attack.auroc < 62
 
 
 @pytest.mark.slow

@@ -90,9 +90,16 @@ def test_one_client_moves_the_statistics_by_the_bound(no_noise):
         assert length(difference(whole, released_statistics(neighbour(engine, client)))) == pytest.approx(3, rel=1e-4)
 
 
-@pytest.mark.parametrize("method", ["linear", pytest.param("fedavg", marks=pytest.mark.slow)])
-def test_one_client_moves_the_mean_update_by_its_share_of_the_bound(method, no_noise):
-    engine = engine_of(method, **SGD)
+@pytest.mark.parametrize(
+    ("method", "fields"),
+    [
+        ("linear", {}),
+        pytest.param("linear", {"train__augment": "crop", "train__fixed_crops": 4}, marks=pytest.mark.slow),
+        pytest.param("fedavg", {}, marks=pytest.mark.slow),
+    ],
+)
+def test_one_client_moves_the_mean_update_by_its_share_of_the_bound(method, fields, no_noise):
+    engine = engine_of(method, **SGD, **fields)
     whole = first_update(engine)
     for client in range(3):
         other = neighbour(engine, client)

@@ -46,6 +46,7 @@ class DeviceCache:
         features: FrozenFeatures,
     ) -> None:
         self.frozen, self.execution, self.train, self._seed = frozen, execution, settings.train, settings.seed
+        self._is_private = settings.privacy.is_on
         self.held: dict[int, ClientImages] = {}
         self.tables: Tables = {}
         self._plan, self._images, self._devices, self._features = plan, images, execution.devices, features
@@ -148,7 +149,9 @@ class DeviceCache:
         free[places] = False
         labels = self._plan.tasks[task].head_rows(self._images.labels[rows], client)
         shapes, arriving = self._images.store.shapes(rows), len(rows) - self._plan.tasks[task].carried
-        crops = draw_fixed_crops(self._seed, holding, shapes, self.train) if self.train.has_fixed_crops else None
+        # Holdings are numbered without those of empty clients, so in a private run one client would move others' crops.
+        position = task * self._plan.clients + client if self._is_private else holding
+        crops = draw_fixed_crops(self._seed, position, shapes, self.train) if self.train.has_fixed_crops else None
         return ClientImages(holding, rows, places, labels, shapes, arriving, crops)
 
     def _with_fixed_crops(self, chunk: np.ndarray, schedule: Schedule) -> Schedule:

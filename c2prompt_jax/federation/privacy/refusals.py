@@ -9,7 +9,7 @@ import numpy as np
 from c2prompt_jax.backends.journal import Journal
 from c2prompt_jax.backends.shapes import ShapesBackend
 from c2prompt_jax.base.errors import C2PromptError
-from c2prompt_jax.base.settings import FederationSettings, Settings
+from c2prompt_jax.base.settings import FederationSettings, PrivacySettings, Settings
 from c2prompt_jax.federation.privacy.accounting import require_accountant
 from c2prompt_jax.federation.server import Server
 from c2prompt_jax.methods import Method
@@ -23,11 +23,14 @@ def check_settings(settings: Settings, method: type[Method]) -> None:
     if not privacy.is_on:
         return
     require_accountant()
+    is_by_image = privacy.unit == "image"
     conflicts = {
         "federation.mode": federation.mode != "federated",
         "federation.dropout": federation.dropout,
         "federation.scaled_clients": federation.scaled_clients,
         "federation.broken_clients": federation.broken_clients,
+        "federation.backdoor_clients under privacy.unit=image": federation.backdoor_clients and is_by_image,
+        "privacy.clip_norm under privacy.unit=image": privacy.clip_norm != PrivacySettings.clip_norm and is_by_image,
         "evaluation.references": settings.evaluation.references,
         "evaluation.novelty=mahalanobis": settings.evaluation.novelty == "mahalanobis",
         "runtime.distributed": settings.runtime.distributed or jax.process_count() > 1,
@@ -36,7 +39,7 @@ def check_settings(settings: Settings, method: type[Method]) -> None:
         raise C2PromptError(f"privacy.epsilon cannot be combined with {conflict}. Unset one of them.")
     if method.uses_unlabelled(settings.method):
         raise C2PromptError(f"With these settings {name} uses clients without labels, which a private run cannot have.")
-    if not method.private_statistics and (privacy.unit == "image" or not method.trains):
+    if not method.private_statistics and (is_by_image or not method.trains):
         remedy = "Set privacy.unit=client, or use" if method.trains else "Use"
         raise C2PromptError(
             f"Each image is protected only by the class statistics of a private run, and {name} does not ask for "
@@ -49,6 +52,8 @@ def check_settings(settings: Settings, method: type[Method]) -> None:
 
 
 def check_images(plan: Plan, settings: Settings) -> None:
+    if plan.unlabelled:
+        raise C2PromptError("A private run cannot have clients without labels. Take their images out of the data.")
     if settings.privacy.unit != "image":
         return
     rows = join([holding.rows for holding in plan.holdings])
