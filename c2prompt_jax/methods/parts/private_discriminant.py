@@ -27,7 +27,7 @@ class PrivateDiscriminant(Solved):
         return self.blank(width, gram=jnp.zeros((width, width)))
 
     def solve(self, statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Eigenvalues of the scatter that the noise could account for are raised to its level."""
+        """The noise makes the scatter's small eigenvalues meaningless, so they are raised to its level."""
         images = class_counts(statistics)
         means = statistics["sums"] / images[:, None]
         eigenvalues, basis = np.linalg.eigh(statistics["gram"] - means.T @ statistics["sums"])

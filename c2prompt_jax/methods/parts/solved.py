@@ -26,6 +26,8 @@ from c2prompt_jax.scenarios.rounds import Round
 if TYPE_CHECKING:
     from c2prompt_jax.backbone.vit import Backbone
 
+_NOISE_SHARE = 0.3  # Chosen on validation images of CIFAR-100.
+
 Statistics = dict[str, Array]  # `sums` [C, F] and `images` [C] by real class, and any others.
 
 
@@ -50,8 +52,8 @@ def class_counts(statistics: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def gram_noise_level(statistics: dict[str, np.ndarray]) -> float:
-    """About the largest eigenvalue of the noise in a private run's Gram matrix, by Wigner's semicircle law."""
-    return float(np.sqrt(2 * len(statistics["gram"]) * statistics["noise_variance"]))
+    """A share of the largest eigenvalue of the noise in a private Gram matrix, which is √(2Fσ²) by Wigner's law."""
+    return float(_NOISE_SHARE * np.sqrt(2 * len(statistics["gram"]) * statistics["noise_variance"]))
 
 
 @dataclass(frozen=True)
