@@ -57,6 +57,8 @@ class Sum(OverImages):
 class Pool(OverImages):
     """The reply has one total for all clients, in float64."""
 
+    limit: Callable[[PyTree], PyTree] | None = None  # Runs on the server, on each client's total as it arrives.
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Map(OverImages):

@@ -146,7 +146,8 @@ class _Auditor:
             of_means[:, labels == label] = mean_scores(of_class, released, np.asarray(reference.means[label], float))
         scores = {"class means": tuple(of_means)}
         if statistics.gram is not None:
-            scores["Gram matrix"] = tuple(np.split(gram_scores(np.vstack(list(features)), statistics.gram), 2))
+            alike = self._features(self._reference[np.isin(self._labels[self._reference], labels)], statistics)
+            scores["Gram matrix"] = tuple(gram_scores(features, statistics.gram, alike))
         return scores
 
     def _statistics_of(self, rows: np.ndarray, like: GatheredStatistics) -> GatheredStatistics:

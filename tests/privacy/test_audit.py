@@ -48,8 +48,9 @@ def test_the_attack_on_a_mean_has_the_auroc_of_its_theory(images, width):
 
 
 def test_a_gram_matrix_of_few_images_gives_every_one_away():
-    members, unused = np.random.default_rng(0).normal(size=(2, 20, 23))
-    assert gram_scores(members, members.T @ members).min() > gram_scores(unused, members.T @ members).max()
+    members, unused, reference = np.random.default_rng(0).normal(size=(3, 20, 23))
+    of_members, of_unused = gram_scores(np.array([members, unused]), members.T @ members, reference)
+    assert of_members.min() > max(-1, of_unused.max())
 
 
 def test_class_statistics_give_images_away_unless_they_are_private(tmp_path):

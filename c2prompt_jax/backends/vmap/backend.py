@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from c2prompt_jax.backends.vmap.inputs import Client
 from c2prompt_jax.backends.vmap.job import Job, Segments
 from c2prompt_jax.backends.vmap.replies import TrainedByClient, TrainedSum, collect
 from c2prompt_jax.backends.vmap.steps import Descent, Fold
-from c2prompt_jax.base.arrays import PyTree, take
+from c2prompt_jax.base.arrays import PyTree, in_float64, take
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.methods.context import Federation
 from c2prompt_jax.methods.requests import (
@@ -125,12 +125,21 @@ def _total(job: Job, fold: Fold, client: Client, segments: Segments) -> PyTree:
 
 def _pool(job: Job, request: Pool) -> PyTree:
     fold, total = _fold(job, request), None
-    for _, client, segments in job.chunks(lanes=1):
-        for segment, feed in segments:
-            part = job.devices.fetch(job.run(steps.total, (fold, segment), (client, feed))[1])
-            part = jax.tree.map(lambda leaf: leaf.sum((0, 1), dtype=float), part)
-            total = part if total is None else jax.tree.map(np.add, total, part)
+    for chunk, client, segments in job.chunks(lanes=1):
+        parts = (
+            job.devices.fetch(job.run(steps.total, (fold, segment), (client, feed))[1]) for segment, feed in segments
+        )
+        if request.limit:
+            by_lane = reduce(_added, map(in_float64, parts))
+            parts = (request.limit(take(by_lane, tuple(lane))) for lane in np.argwhere(chunk >= 0))
+        else:
+            parts = (jax.tree.map(lambda leaf: leaf.sum((0, 1), dtype=float), part) for part in parts)
+        total = reduce(_added, parts, total)
     return total
+
+
+def _added(total: PyTree, part: PyTree) -> PyTree:
+    return part if total is None else jax.tree.map(np.add, total, part)
 
 
 def _map(job: Job, request: Map) -> Mapped:

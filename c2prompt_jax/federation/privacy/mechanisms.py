@@ -79,15 +79,9 @@ class WithPrivacy:
         return reply
 
     def _noisy_statistics(self, request: Pool, statistics: UnitStatistics) -> PyTree:
-        request = replace(request, function=Partial(UnitStatistics.of, statistics), augment=False, arriving=True)
-        who = request.who & self.held.round(request.now.number).joining
-        if self.settings.unit == "image":
-            total = unmarked(self._ask(request, who))
-        else:
-            total = unmarked(self._ask(request, np.zeros_like(who)))
-            for client in np.flatnonzero(who):
-                own = unmarked(self._ask(request, np.arange(len(who)) == client))
-                total = jax.tree.map(np.add, total, clipped(own, self.releases.bound))
+        limit = partial(clipped, bound=self.releases.bound) if self.settings.unit == "client" else None
+        request = replace(request, function=Partial(UnitStatistics.of, statistics), augment=False, limit=limit)
+        total = unmarked(self._ask(request, request.who & request.now.joining))
         # Which classes the tasks have is public, and the other classes' rows are zero whatever the images are.
         classes = sorted(
             {label for task in request.now.task_ids[request.who] for label in self.held.tasks[task].classes}
