@@ -43,7 +43,7 @@ def neighbour(engine, *removed):
 
 
 def released_statistics(engine):
-    return {name: leaf for name, leaf in play(engine, 1).method.statistics.items() if name != "noise_variance"}
+    return {name: leaf for name, leaf in play(engine, 1).method.statistics.items() if "variance" not in name}
 
 
 def first_update(engine, random=None):
@@ -191,6 +191,13 @@ def test_nothing_but_the_releases_shows_whether_a_client_had_images(method, fiel
 
 def zeros(tree):
     return jax.tree.map(np.zeros_like, tree)
+
+
+def test_a_later_release_leaves_the_means_of_other_classes_alone():
+    engine = engine_of("ncm", privacy__epsilon=0.05, privacy__unit="image")  # Noise outweighs every count.
+    first = play(engine, 2)
+    second = engine.round(first)[0]
+    assert_agree(second.method.head["weight"][:3], first.method.head["weight"][:3], 1e-6)
 
 
 @pytest.mark.parametrize("method", ["ncm", "ridge", "c2prompt_plus"])

@@ -86,7 +86,8 @@ class WithPrivacy:
         classes = sorted(
             {label for task in request.now.task_ids[request.who] for label in self.held.tasks[task].classes}
         )
-        noisy: dict[str, PyTree] = {"noise_variance": np.array(self.releases.noise_std**2)}
+        variance, has_noise = self.releases.noise_std**2, np.isin(np.arange(statistics.class_count), classes)
+        noisy: dict[str, PyTree] = {"noise_variance": np.array(variance), "count_variance": variance * has_noise}
         for name in statistics.names:
             exact = np.array(total[name], float)
             if name == "gram":

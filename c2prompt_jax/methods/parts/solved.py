@@ -47,8 +47,9 @@ class SolvedPredictor(Predictor):
 
 
 def class_counts(statistics: dict[str, np.ndarray]) -> np.ndarray:
-    """To divide by: at least 1 or, in a private run, at least the deviation of the noise."""
-    return np.asarray(np.maximum(statistics["images"], np.sqrt(statistics.get("noise_variance", 1.0))))
+    """To divide by: at least 1 or, in a private run, at least the deviation of that count's noise."""
+    floor = np.sqrt(statistics["count_variance"]).clip(1e-9) if "count_variance" in statistics else 1
+    return np.asarray(np.maximum(statistics["images"], floor))
 
 
 def gram_noise_level(statistics: dict[str, np.ndarray]) -> float:
@@ -104,7 +105,7 @@ class Solved(Method):
         """The statistics of the images that arrive in this phase."""
 
     def gather_privately(self, clients: Clients) -> Statistics:
-        """Likewise, of features of length 1. They arrive with noise, and with its "noise_variance"."""
+        """Likewise, of features of length 1. They arrive with noise, and with its variance, in all and by class."""
         statistics = UnitStatistics(self.features_at_clients, self.federation.class_count, self.private_statistics)
         return clients.pool("class statistics", Partial(UnitStatistics.of, statistics), augment=False)
 
@@ -114,7 +115,7 @@ class Solved(Method):
 
     def blank(self, width: int, **others: Array) -> State:
         rows, counts = jnp.zeros((self.federation.class_count, width)), jnp.zeros(self.federation.class_count)
-        noise = {"noise_variance": jnp.zeros(())} if self.federation.is_private else {}
+        noise = {"noise_variance": jnp.zeros(()), "count_variance": counts} if self.federation.is_private else {}
         return State({"sums": rows, "images": counts, **others, **noise}, {"weight": rows, "bias": counts})
 
     def start_phase(self, state: State, now: Round, clients: Clients) -> State:
