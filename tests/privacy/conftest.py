@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,11 @@ from c2prompt_jax.federation.privacy.mechanisms import WithPrivacy
 @pytest.fixture(autouse=True)
 def accountant():
     return pytest.importorskip("dp_accounting")
+
+
+@pytest.fixture
+def seeded_noise(monkeypatch):
+    monkeypatch.setattr("c2prompt_jax.runner.engine.WithPrivacy", partial(WithPrivacy, random=np.random.default_rng(0)))
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ def test_a_gram_matrix_of_few_images_gives_every_one_away():
     assert of_members.min() > max(-1, of_unused.max())
 
 
-def test_class_statistics_give_images_away_unless_they_are_private(tmp_path):
+def test_class_statistics_give_images_away_unless_they_are_private(tmp_path, seeded_noise):
     plain = audited("ridge", tmp_path / "plain")
     assert list(plain) == [f"{whose} {what}" for whose in ("the server's", "a client's") for what in STATISTICS]
     assert {attack.images for attack in plain.values()} == {40}
@@ -65,7 +65,7 @@ def test_class_statistics_give_images_away_unless_they_are_private(tmp_path):
     assert all(attack.auroc < 80 for attack in private.values())  # Chance has a deviation of 6.5 here.
 
 
-def test_a_recorded_model_gives_its_images_away_and_a_private_run_records_only_the_noisy_mean(tmp_path):
+def test_a_recorded_model_gives_its_images_away_and_a_private_run_records_only_the_noisy_mean(tmp_path, seeded_noise):
     assert audited("linear", tmp_path / "plain", **MEMORISING)["a client's model of round 1"].auroc > 85
     private = audited("linear", tmp_path / "private", **MEMORISING, privacy__epsilon=0.5)
     assert private["the noisy mean model of round 1"].auroc < 80

@@ -202,7 +202,7 @@ def test_a_later_release_leaves_the_means_of_other_classes_alone():
 
 @pytest.mark.parametrize("method", ["ncm", "ridge", "c2prompt_plus"])
 @pytest.mark.parametrize("unit", ["image", "client"])
-def test_with_a_large_budget_a_private_head_learns(method, unit):
+def test_with_a_large_budget_a_private_head_learns(method, unit, seeded_noise):
     config = colour_config(method, privacy__epsilon=1000, privacy__unit=unit)
     assert c2.run(config, data=colours()).accuracy[-1].min() > 80
 
