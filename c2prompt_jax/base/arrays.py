@@ -90,6 +90,10 @@ def used_inputs(program: Any) -> list[bool]:
     return [id(variable) in read for variable in jaxpr.invars]
 
 
+def in_float32(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), tree)
+
+
 def in_float64(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: np.asarray(leaf, float), tree)
 

@@ -66,6 +66,18 @@ def withholding() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def library_logs_from(level: int) -> Iterator[None]:
+    """Orbax and `dp-accounting` log through Abseil. Inside the block, its records below `level` are dropped."""
+    logger = logging.getLogger("absl")
+    before = logger.level
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
+
+
 def say(message: RenderableType) -> None:
     if listening := _audience.get():
         listening.show_status("")

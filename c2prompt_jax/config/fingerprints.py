@@ -32,11 +32,8 @@ from c2prompt_jax.config.rule_choice import RuleChoice
 from c2prompt_jax.methods.registry import is_users
 
 _PLAIN = (bool, int, float, complex, str, bytes, range, slice, Enum, PurePath, np.dtype)
-_LATER_RULE_FIELDS = (
-    "needs_one_model",
-    "memories",
-    "compares_uploads",
-)  # Stored fingerprints were taken without these.
+# Stored fingerprints were taken without these.
+_LATER_RULE_FIELDS = ("needs_one_model", "memories", "compares_uploads")
 _RELEASED = json.loads(resources.files(__package__).joinpath("released_names.json").read_text())
 
 

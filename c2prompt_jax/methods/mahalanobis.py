@@ -8,7 +8,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from c2prompt_jax.aggregation import Uploads
-from c2prompt_jax.base.arrays import Array, PyTree, einsum, in_float64, pytree
+from c2prompt_jax.base.arrays import Array, PyTree, einsum, in_float32, in_float64, pytree
 from c2prompt_jax.equations.drift import Drift
 from c2prompt_jax.methods.clients import Clients
 from c2prompt_jax.methods.feature_statistics import GatheredStatistics, sums_and_gram, unchanged
@@ -41,7 +41,7 @@ class Gaussians:
         variances, basis = np.linalg.eigh((statistics["gram"] - means.T @ statistics["sums"]) / freedom)
         variances, shrinkage = variances.clip(0), width / (width + images.sum())
         whitening = basis / np.sqrt((1 - shrinkage) * variances + shrinkage * max(variances.mean(), 1e-6))
-        return cls(_in_float32(whitening), _in_float32(means @ whitening), jnp.asarray(images > 0))
+        return cls(in_float32(whitening), in_float32(means @ whitening), jnp.asarray(images > 0))
 
     def nearest_distance(self, features: Array) -> Array:
         whitened = einsum("bd,df->bf", features, self.whitening)
@@ -67,10 +67,6 @@ class _ScoringPixels(_Scoring, PixelPredictor):
 
 def _statistics(classes: Array, backbone: "Backbone", own: None, batch: Batch) -> PyTree:
     return sums_and_gram(batch.query, len(classes), batch)
-
-
-def _in_float32(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), tree)
 
 
 class WithMahalanobis(Method):
@@ -147,4 +143,4 @@ class WithMahalanobis(Method):
 
 
 def _solved(statistics: dict[str, np.ndarray]) -> State:
-    return {"statistics": _in_float32(statistics), "gaussians": Gaussians.of(statistics)}
+    return {"statistics": in_float32(statistics), "gaussians": Gaussians.of(statistics)}

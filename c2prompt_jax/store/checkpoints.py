@@ -21,7 +21,7 @@ import numpy as np
 
 from c2prompt_jax.base.arrays import PyTree, named_leaves
 from c2prompt_jax.base.errors import C2PromptError, first_line
-from c2prompt_jax.base.messages import note, some
+from c2prompt_jax.base.messages import library_logs_from, note, some
 from c2prompt_jax.base.names import RULE_ENTRY
 from c2prompt_jax.store.migrations import split_off_client_memory
 
@@ -198,14 +198,8 @@ def _orbax() -> Iterator[tuple[Any, Any]]:
     import orbax.checkpoint as ocp  # It takes seconds to import, and a run without a work directory never needs it.
 
     # Orbax logs its failures with tracebacks, and they are reported here in plain words.
-    logger = logging.getLogger("absl")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-            yield ocp, checkpointer
-    finally:
-        logger.setLevel(level)
+    with library_logs_from(logging.CRITICAL), ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+        yield ocp, checkpointer
 
 
 def _named_arrays(tree: PyTree) -> dict[str, np.ndarray]:

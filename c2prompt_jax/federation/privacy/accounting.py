@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.messages import library_logs_from
 from c2prompt_jax.base.settings import PrivacySettings
 from c2prompt_jax.scenarios.timeline import Timeline
 
@@ -126,10 +127,5 @@ def _library() -> Iterator[Any]:
     """It warns of every Rényi order that it leaves out, which can only make its bound looser."""
     import dp_accounting
 
-    logger = logging.getLogger("absl")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
+    with library_logs_from(logging.ERROR):
         yield dp_accounting
-    finally:
-        logger.setLevel(level)

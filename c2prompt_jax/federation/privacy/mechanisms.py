@@ -14,7 +14,17 @@ from c2prompt_jax.base.settings import PrivacySettings
 from c2prompt_jax.federation.privacy.accounting import Releases
 from c2prompt_jax.methods.feature_statistics import UnitStatistics
 from c2prompt_jax.methods.markers import ByClass, Symmetric, unmarked
-from c2prompt_jax.methods.requests import Backend, Evaluate, Minimise, Pool, Reply, Request, Trained, is_training
+from c2prompt_jax.methods.requests import (
+    Backend,
+    Evaluate,
+    Minimise,
+    Pool,
+    Reply,
+    Request,
+    Trained,
+    is_averaged,
+    is_training,
+)
 from c2prompt_jax.scenarios.timeline import Timeline
 
 
@@ -46,14 +56,14 @@ class WithPrivacy:
     def answer(self, request: Request) -> Reply:
         if isinstance(request, Evaluate):
             return self._without_client_scores(request)
-        if request.now.number in self.released and (is_training(request) or _unit_statistics_of(request)):
+        statistics = _unit_statistics_of(request)
+        if request.now.number in self.released and (is_training(request) or statistics):
             raise C2PromptError(
                 f"A private run releases one sum in a round, and round {request.now.number} has had its own. "
                 "It cannot be played again, nor can a method train twice in it."
             )
         if request.now.number not in self.releases.rounds:
             _refuse(request)
-        statistics = _unit_statistics_of(request)
         if isinstance(request, Pool) and statistics and list(statistics.names) == self.releases.statistics:
             values = self._noisy_statistics(request, statistics)
         elif isinstance(request, Minimise) and is_training(request) and not self.releases.statistics:
@@ -103,9 +113,8 @@ class WithPrivacy:
         if request.summarise or request.weigh:
             _refuse(request, "a summary of each trained model")
         sampled = request.who & (self.random.uniform(size=len(request.who)) < self.releases.sample_rate)
-        is_summed = request.update_weights is not None
         clipping = {"update_weights": sampled * 1.0, "weigh": partial(_clipped_update, self.releases.bound)}
-        trained = self._ask(replace(request, **clipping) if is_summed else request, sampled)
+        trained = self._ask(replace(request, **clipping) if is_averaged(request) else request, sampled)
         if jax.tree.leaves(trained.tally):
             _refuse(request, "a tally of their training")
         no_losses = jax.numpy.zeros(len(request.who))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from c2prompt_jax.base.arrays import STATIC, Array, PyTree, pytree
+from c2prompt_jax.base.arrays import STATIC, Array, PyTree, in_float32, pytree
 from c2prompt_jax.methods.clients import Clients
 from c2prompt_jax.methods.feature_statistics import sums_and_gram
 from c2prompt_jax.methods.objective import Batch
@@ -59,4 +59,4 @@ def solved_ridge(
     arrived = clients.pool("Gram matrices", Partial(AdaptedFeatures.statistics, features), augment=False)
     statistics = jax.tree.map(np.add, arrived, jax.device_get(earlier))
     solved = {"statistics": statistics, "ridge": ridge.solve_ridge(statistics, regulariser)}
-    return dict(jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), solved))
+    return dict(in_float32(solved))

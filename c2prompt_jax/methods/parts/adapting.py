@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from c2prompt_jax.base.messages import note
 from c2prompt_jax.base.schema import Count, Index, Positive, PrefixLength
+from c2prompt_jax.methods.clients import Clients
 from c2prompt_jax.methods.context import Federation
 from c2prompt_jax.methods.parts.encoders import Encoder, FrozenFeature, Lora, Prefix, blocks_from
-from c2prompt_jax.methods.parts.tuning import Tuning, TuningSettings
+from c2prompt_jax.methods.parts.tuning import State, Tuning, TuningSettings
+from c2prompt_jax.scenarios.rounds import Round
 
 DEFAULTS = {"train.learning_rate": 3e-4}  # With the settings below, they are `fed_lora`'s.
 
@@ -36,3 +39,21 @@ class Adapting(Tuning):
 
     def build_encoder(self) -> Encoder:
         return chosen_encoder(self.settings, self.federation)
+
+
+class DomainAdapting(Adapting):
+    """It adapts to the clients without labels, which a rule's weights by labelled images would leave out."""
+
+    weighs_clients_itself = True
+
+    @classmethod
+    def uses_unlabelled(cls, settings: Any) -> bool:
+        return True
+
+    def start_phase(self, state: State, now: Round, clients: Clients) -> State:
+        if not now.unlabelled.any():
+            note(
+                f"No client is without labels, so {self.settings.name} has nothing to adapt to, and is FedAvg. "
+                "See scenario.unlabelled."
+            )
+        return state

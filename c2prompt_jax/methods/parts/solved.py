@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from c2prompt_jax.aggregation import Uploads
-from c2prompt_jax.base.arrays import Array, PyTree, in_float64, pytree
+from c2prompt_jax.base.arrays import Array, PyTree, in_float32, in_float64, pytree
 from c2prompt_jax.equations.drift import Drift
 from c2prompt_jax.methods.clients import Clients
 from c2prompt_jax.methods.feature_statistics import GatheredStatistics, UnitStatistics, unchanged, unit_features
@@ -155,7 +155,7 @@ class Solved(Method):
 
     def _with_more(self, state: State, arrived: PyTree) -> State:
         statistics = jax.tree.map(lambda old, new: np.asarray(old, float) + new, state.statistics, arrived)
-        return State(*jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), (statistics, self.solve(statistics))))
+        return State(*in_float32((statistics, self.solve(statistics))))
 
     def _tested_classes(self, now: Round) -> np.ndarray:
         """The real classes that a client tells apart, boolean [K, C] or [C]."""

@@ -5,7 +5,6 @@ its class's global mean, and the logits of all clients and tasks stay comparable
 """
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from c2prompt_jax.aggregation import Uploads
-from c2prompt_jax.base.arrays import Array, PyTree, einsum, take, where_rows
+from c2prompt_jax.base.arrays import Array, PyTree, einsum, in_float32, in_float64, take, where_rows
 from c2prompt_jax.base.schema import Count, Positive, Share
 from c2prompt_jax.equations import discriminant
 from c2prompt_jax.equations.distributions import Moments
@@ -81,16 +80,15 @@ class C2PromptPlus(Method):
 
     def on_new_backbone(self, old_state: State, drift: Drift) -> State:
         """The class Gaussians move, and the earlier tasks' slots start again from zero."""
-        means, variances, images = (np.asarray(part, float) for part in old_state.class_moments)
+        means, variances, images = in_float64(old_state.class_moments)
         kept_scatter = self.settings.shrinkage < 1
         scatter = drift.scatter(
             np.asarray(old_state.scatter) if kept_scatter else np.diag(images @ variances), images.sum()
         )
         has_images = (images > 0)[:, None]
         moments = drift.means(means) * has_images, scatter.diagonal() / images.sum() * has_images, images
-        in_float32 = partial(jnp.asarray, dtype=jnp.float32)
         return replace(
-            self.init(), class_moments=Moments(*map(in_float32, moments)), scatter=in_float32(scatter * kept_scatter)
+            self.init(), class_moments=Moments(*in_float32(moments)), scatter=in_float32(scatter * kept_scatter)
         )
 
     def initial_client_memory(self) -> dict[str, PyTree]:

@@ -1,7 +1,7 @@
 """FADE (Hong et al., KDD 2021): features learn to fool a shared discriminator of labelled and unlabelled clients."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from c2prompt_jax.base.messages import note
 from c2prompt_jax.base.schema import Count, Index, NonNegative
 from c2prompt_jax.equations.losses import cross_entropy
 from c2prompt_jax.methods import Batch, Clients, Round, apply_head, for_each_client, pytree
-from c2prompt_jax.methods.parts.adapting import Adapting, AdaptingSettings
+from c2prompt_jax.methods.parts.adapting import AdaptingSettings, DomainAdapting
 from c2prompt_jax.methods.parts.heads import Heads
 from c2prompt_jax.methods.parts.perceptron import apply_perceptron, initial_perceptron
 from c2prompt_jax.methods.parts.tuning import State, TaskLoss, Terms
@@ -57,26 +57,17 @@ class AdversarialLoss(TaskLoss):
         return {"cross_entropy": classes * batch.labelled, "domain": self.weight * domain}, None
 
 
-class Fade(Adapting):
+class Fade(DomainAdapting):
     Settings = Settings
-    weighs_clients_itself = True
-
-    @classmethod
-    def uses_unlabelled(cls, settings: Any) -> bool:
-        return True
 
     def init(self) -> State:
         sizes = self.federation.width, self.settings.discriminator_width, 1
         return super().init() | {"discriminator": initial_perceptron(self.federation.key("discriminator"), *sizes)}
 
     def start_phase(self, state: State, now: Round, clients: Clients) -> State:
-        if not now.unlabelled.any():
-            note(
-                "No client is without labels, so fade has nothing to adapt to, and is FedAvg. See scenario.unlabelled."
-            )
-        elif self.settings.source_rounds >= self.federation.rounds_per_phase:
+        if now.unlabelled.any() and self.settings.source_rounds >= self.federation.rounds_per_phase:
             note("method.source_rounds takes every round of a phase, so fade never adapts.")
-        return state
+        return super().start_phase(state, now, clients)
 
     def train(self, state: State, now: Round, clients: Clients) -> tuple[State, Uploads]:
         skipped, adapts = self.settings.source_rounds, self._adapts(now)

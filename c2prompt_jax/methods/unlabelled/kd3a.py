@@ -5,7 +5,7 @@ Each of those sources is then weighed by what it added to the votes.
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,9 @@ from c2prompt_jax.aggregation import Uploads
 from c2prompt_jax.aggregation.averaging import weighted_mean
 from c2prompt_jax.base.arrays import Array, PyTree, einsum, flatten_from, put_rows, shares, take, where_rows
 from c2prompt_jax.base.errors import C2PromptError
-from c2prompt_jax.base.messages import note
 from c2prompt_jax.base.schema import PartShare, Probability
 from c2prompt_jax.methods import Batch, Clients, Round, Rows, apply_head, for_each_client, pytree, uploads_of
-from c2prompt_jax.methods.parts.adapting import Adapting, AdaptingSettings
+from c2prompt_jax.methods.parts.adapting import AdaptingSettings, DomainAdapting
 from c2prompt_jax.methods.parts.heads import Heads
 from c2prompt_jax.methods.parts.tuning import Model, ModelLoss, State, TaskLoss, Terms
 
@@ -95,13 +94,8 @@ class VotedLoss(ModelLoss):
         return [column[partners] + jax.vmap(jnp.multiply)(share, column - column[partners]) for column in columns]
 
 
-class Kd3a(Adapting):
+class Kd3a(DomainAdapting):
     Settings = Settings
-    weighs_clients_itself = True
-
-    @classmethod
-    def uses_unlabelled(cls, settings: Any) -> bool:
-        return True
 
     def init(self) -> State:
         if self.federation.clients > _MOST_SOURCES + 1:
@@ -112,11 +106,7 @@ class Kd3a(Adapting):
         return self._restarted(super().init()["model"])
 
     def start_phase(self, state: State, now: Round, clients: Clients) -> State:
-        if not now.unlabelled.any():
-            note(
-                "No client is without labels, so kd3a has nothing to adapt to, and is FedAvg. See scenario.unlabelled."
-            )
-        return self._restarted(state["model"])
+        return self._restarted(super().start_phase(state, now, clients)["model"])
 
     def train(self, state: State, now: Round, clients: Clients) -> tuple[State, Uploads]:
         if not now.unlabelled.any():
