@@ -5,10 +5,13 @@ BIN := $(VENV)/bin
 comma := ,
 TEST_STAMP := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
-.PHONY: demo test test-all lint benchmark
+.PHONY: demo federation test test-all lint benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/python launch.py --config=configs/quickstart.py
+
+federation: $(VENV)/.installed-flower
+	$(BIN)/python examples/federation/demo.py
 
 test: $(TEST_STAMP)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(PYTEST_ARGS)
@@ -29,6 +32,10 @@ $(BIN)/python:
 $(VENV)/.installed: pyproject.toml requirements.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e .
 	touch $@
+
+$(VENV)/.installed-flower: pyproject.toml requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e '.[flower]'
+	touch $@ $(VENV)/.installed
 
 $(TEST_STAMP): pyproject.toml requirements.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e '.[$(EXTRAS)]'

@@ -1,4 +1,4 @@
-"""The memory of simulated clients. This wrapper of a backend is the only code that reads or writes it."""
+"""The memory of clients. This wrapper of a backend is the only code that reads or writes it."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 
 from c2prompt_jax.base.arrays import PyTree, for_each, take
 from c2prompt_jax.base.errors import C2PromptError, unknown
+from c2prompt_jax.inference.trained import TrainedModel
 from c2prompt_jax.methods.interface import Method
 from c2prompt_jax.methods.markers import AtClient, Drawn, Keep, Memory, PerPhase, Rows
 from c2prompt_jax.methods.requests import Backend, Evaluate, Reply, Request, Send, Trained
@@ -31,6 +32,13 @@ def personalised(predictor: PyTree, entries: Entries, client: int) -> PyTree:
     )
 
 
+def filled(model: TrainedModel, entries: Entries) -> TrainedModel:
+    """A client's own model, with its memory."""
+    if model.client is None:
+        return model
+    return model._replace(predictor=personalised(model.predictor, entries, model.client))
+
+
 @dataclass
 class WithMemory:
     """Replaces a request's markers by the arrays that they stand for, and stores what it asks to keep.
@@ -45,7 +53,8 @@ class WithMemory:
         if isinstance(request, Evaluate):
             clients = np.flatnonzero(request.who).tolist() if request.personal is not None else []
             personal = {client: personalised(request.personal, self.entries, client) for client in clients}
-            return self.backend.answer(replace(request, personal=personal))
+            models = [filled(model, self.entries) for model in request.models]
+            return self.backend.answer(replace(request, models=models, personal=personal))
         shared = jax.tree.map(self._shared_value, request.values(request.SHARED))
         by_client = jax.tree.map(lambda leaf: self._own_value(leaf, request.who), request.values(request.BY_CLIENT))
         if isinstance(request, Send):
@@ -109,6 +118,13 @@ class WithMemory:
         untouched = dict(jax.tree.leaves_with_path(result._replace(tally=None))) if isinstance(result, Trained) else {}
         self.entries = self.entries | {keep.name: jax.tree.map(written, old, new)}
         return jax.tree.map_with_path(as_sent, sent)
+
+
+class MemoryAtSites(WithMemory):
+    """Leaves a request as it is, for real sites to complete."""
+
+    def answer(self, request: Request) -> Reply:
+        return self.backend.answer(request)
 
 
 def _entry(entries: Entries, name: str) -> PyTree:

@@ -19,6 +19,19 @@ _SAMPLED = 32
 _CHANCE_DUPLICATES = 0.01  # Public datasets have a few images that come twice, under different classes.
 
 
+class SeedNumbers(NamedTuple):
+    """What draws depend on. A real site is the only client of its own plan, but draws as the client that it is."""
+
+    first_client: int
+    holdings: list[int]  # For their fixed crops.
+
+    @classmethod
+    def of(cls, plan: Plan, is_private: bool) -> "SeedNumbers":
+        """Holdings are counted without those of empty clients, so in a private run one would move the others'."""
+        by_place = [holding.task * plan.clients + holding.client for holding in plan.holdings]
+        return cls(0, by_place if is_private else list(range(len(by_place))))
+
+
 class TrainingImages(NamedTuple):
     store: Store
     labels: np.ndarray  # Real classes, by row of the catalogue.
@@ -48,6 +61,9 @@ class PreparedData:
     def held_timeline(self) -> Timeline:
         """With the clients' real counts."""
         return Timeline.of(self.plan, self.catalogue)
+
+    def seed_numbers(self, plan: Plan) -> SeedNumbers:
+        return SeedNumbers.of(plan, self.is_private)
 
     @cached_property
     def training_images(self) -> TrainingImages:

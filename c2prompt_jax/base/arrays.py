@@ -138,6 +138,13 @@ def for_each(count: int, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (count, *np.shape(leaf))), tree)
 
 
+def grown(old: np.ndarray, new: Array | np.ndarray) -> np.ndarray:
+    """In a continuation, tasks, classes and clients keep their numbers, so an old array is a corner of the new one."""
+    whole = np.array(new)
+    whole[tuple(map(slice, old.shape))] = old
+    return whole
+
+
 def named_leaves(tree: PyTree) -> dict[str, Any]:
     return {
         jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in jax.tree.leaves_with_path(tree)

@@ -67,9 +67,9 @@ def withholding() -> Iterator[None]:
 
 
 @contextmanager
-def library_logs_from(level: int) -> Iterator[None]:
-    """Orbax and `dp-accounting` log through Abseil. Inside the block, its records below `level` are dropped."""
-    logger = logging.getLogger("absl")
+def library_logs_from(level: int, library: str = "absl") -> Iterator[None]:
+    """Inside the block, a library's records below `level` are dropped. Orbax and `dp-accounting` log through Abseil."""
+    logger = logging.getLogger(library)
     before = logger.level
     logger.setLevel(level)
     try:

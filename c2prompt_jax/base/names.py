@@ -1,5 +1,6 @@
 """The methods and configs that ship. `--help` lists them, so this imports nothing slow."""
 
+import re
 from pathlib import Path
 
 METHOD_FOLDERS = {
@@ -21,3 +22,9 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 def shipped_names() -> list[str]:
     return sorted(file.stem for file in CONFIGS.glob("*.py"))
+
+
+def split_method(choice: str) -> tuple[str, str | None]:
+    """`CONFIG:METHOD`, or a config alone."""
+    match = re.fullmatch(r"(.+):([\w -]*)", choice)
+    return (match[1], match[2].strip().lower().replace("-", "_") or None) if match else (choice, None)

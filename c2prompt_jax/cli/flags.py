@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from c2prompt_jax.base.errors import C2PromptError
-from c2prompt_jax.base.names import METHODS, shipped_names
+from c2prompt_jax.base.names import METHODS, shipped_names, split_method
 from c2prompt_jax.base.settings import FAST_FIELDS, Settings
 
 
@@ -68,19 +68,11 @@ def parse_with_config(parser: Parser, arguments: list[str]) -> tuple[argparse.Na
     overrides, rest = split_overrides(arguments)
     flags = parser.parse_args(rest)
 
-    from c2prompt_jax.config import get_config, resolve, set_field  # This brings in JAX, which --help has no use for.
+    from c2prompt_jax.config import configured, resolve  # This brings in JAX, which --help has no use for.
 
     name, method = split_method(flags.config)
-    config = get_config(name, method, dict(overrides).get("scenario.name"))
-    # A rule's settings are fields only once the rule is set.
-    for field, value in sorted(fields_set_by(flags, overrides).items(), key=lambda item: item[0] != "aggregator.rule"):
-        set_field(config, field, value)
+    config = configured(name, method, fields_set_by(flags, overrides))
     return flags, Chosen(Path(name).stem, config, resolve(config))
-
-
-def split_method(choice: str) -> tuple[str, str | None]:
-    match = re.fullmatch(r"(.+):([\w -]*)", choice)
-    return (match[1], match[2].strip().lower().replace("-", "_") or None) if match else (choice, None)
 
 
 def split_overrides(arguments: list[str]) -> tuple[list[tuple[str, str]], list[str]]:

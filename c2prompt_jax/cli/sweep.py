@@ -10,7 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from c2prompt_jax.base.errors import C2PromptError
-from c2prompt_jax.cli.flags import Parser, add_config_flags, fields_set_by, split_method, split_overrides
+from c2prompt_jax.base.names import split_method
+from c2prompt_jax.cli.flags import Parser, add_config_flags, fields_set_by, split_overrides
 
 
 def main(arguments: list[str]) -> None:

@@ -1,6 +1,6 @@
 """From `ml_collections` configs to validated, frozen settings."""
 
-from c2prompt_jax.config.editing import fast, fields_in, get_config, set_field
+from c2prompt_jax.config.editing import configured, fast, fields_in, get_config, set_field
 from c2prompt_jax.config.resolving import (
     as_trusted,
     base_config,
@@ -15,6 +15,7 @@ from c2prompt_jax.config.resolving import (
 __all__ = [
     "as_trusted",
     "base_config",
+    "configured",
     "defaults_of",
     "digest_of",
     "experiment_fields",

@@ -6,7 +6,7 @@ import re
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,15 @@ def get_config(
         raise C2PromptError(f"{file} must be a Python file whose get_config(method) returns a ConfigDict.")
     if scenario:
         set_field(config, "scenario.name", _scenario_name(scenario))  # Refuses it, if the config has another.
+    return config
+
+
+def configured(name: str, method: str | None, fields: Mapping[str, Any]) -> ConfigDict:
+    """A config with the given fields set, by dotted name."""
+    config = get_config(name, method, fields.get("scenario.name"))
+    # A rule's settings are fields only once the rule is set.
+    for field, value in sorted(fields.items(), key=lambda item: item[0] != "aggregator.rule"):
+        set_field(config, field, value)
     return config
 
 

@@ -15,7 +15,8 @@ class WithFaults:
     """A client that drops out does its work, but is not among those that answered.
 
     Attributes:
-        left_out: Boolean [K], the clients whose updates were not finite, and were kept out of a running mean.
+        left_out: Boolean [K], the clients that the backend lost, and those whose updates were not finite and were kept
+            out of a running mean.
     """
 
     backend: Backend
@@ -34,15 +35,20 @@ class WithFaults:
             arriving = self.delivering & np.isfinite(scales)
             self.left_out |= request.who & self.delivering & ~arriving
             weights = np.where(arriving, request.update_weights * scales, 0)
-            reply = self.backend.answer(replace(request, update_weights=weights))
+            reply = self._ask(replace(request, update_weights=weights))
             return reply._replace(answered=reply.answered & arriving)
         if isinstance(request, Pool):  # The server could not take a lost part out of the total again.
             request = replace(request, who=request.who & self.delivering)
-        reply = self.backend.answer(request)
+        reply = self._ask(request)
         faulty = {client: scales[client] for client in np.flatnonzero((scales != 1) & request.who).tolist()}
         if faulty and isinstance(request, Minimise) and isinstance(trained := reply.values, Trained):
             reply = reply._replace(values=trained._replace(params=_scaled(trained.params, request.params, faulty)))
         return reply._replace(answered=reply.answered & self.delivering)
+
+    def _ask(self, request: Request) -> Reply:
+        reply = self.backend.answer(request)
+        self.left_out |= request.who & ~reply.answered
+        return reply
 
 
 def _scaled(trained: PyTree, start: PyTree, scales: dict[int, float]) -> PyTree:

@@ -12,7 +12,7 @@ from c2prompt_jax import methods
 from c2prompt_jax.backbone.loading import Weights
 from c2prompt_jax.backbone.vit import Backbone
 from c2prompt_jax.backends.journal import Journal
-from c2prompt_jax.backends.memory import personalised
+from c2prompt_jax.backends.memory import filled, personalised
 from c2prompt_jax.base.arrays import Array, PyTree, named_leaves, used_inputs
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.settings import FederationSettings, Settings
@@ -102,6 +102,10 @@ class Federated:
 
     def models(self, state: RunState) -> list[TrainedModel]:
         """After the state's last round. A client alone has no model before it has had an image."""
+        return [filled(model, state.clients) for model in self.models_to_test(state)]
+
+    def models_to_test(self, state: RunState) -> list[TrainedModel]:
+        """Likewise, with `Memory` in the place of what clients keep."""
         number = state.rounds_done - 1
         if self.members[0].method.has_client_models:
             return list(self._client_models(state))
@@ -161,7 +165,7 @@ class Federated:
             for client, (first, _), counts in zip(task.clients, task.client_spans, task.train_counts, strict=True):
                 own_tasks[client, index] = index if first <= now.phase and any(counts) else -1
         for client in np.flatnonzero(own_tasks.max(1) >= 0).tolist():
-            predictor = personalised(self.method.client_predictor(state.method, now, client), state.clients, client)
+            predictor = self.method.client_predictor(state.method, now, client)
             yield TrainedModel(predictor, self.timeline, now.number, own_tasks[client], client)
 
     def _member(

@@ -42,13 +42,13 @@ class RuleMemory:
         for name, memory in self.rule.memories.items():
             if memory.is_due(now.number) and not (now.in_phase and memory.is_due(now.number - 1)):
                 blank = blank_entries(self.rule, request.params)
-                forget = Keep(RULE_ENTRY + name, lambda entry, value: (value, None))
+                forget = Keep(RULE_ENTRY + name, _replaced)
                 backend.answer(_message(request, everyone, blank[name], forget))
                 self.means = self.means | blank_means(replace(self.rule, memories={name: memory}), blank)
         return {name: Memory(RULE_ENTRY + name) for name in self.rule.memories}, for_each(len(everyone), self.means)
 
     def store(self, backend: Backend, request: Minimise, trained: PyTree, batch_size: int) -> dict[str, PyTree]:
-        """Has the clients update their entries. Returns the changes that they send, [K, ...]."""
+        """Has the request's clients update their entries. Returns the changes that they send, [K, ...]."""
         changes = {}
         for name, memory in self.rule.memories.items():
             if memory.is_due(request.now.number):
@@ -76,6 +76,10 @@ def require_suitable_optimizer(rule: Rule, request: Minimise) -> None:
 
 def _message(request: Minimise, who: np.ndarray, values: PyTree, keep: Keep) -> Send:
     return Send(purpose="memory", now=request.now, who=who, unlabelled=request.unlabelled, own=values, keep=keep)
+
+
+def _replaced(entry: PyTree, value: PyTree) -> tuple[PyTree, None]:
+    return value, None
 
 
 def _updated(memory: ClientMemory, entry: PyTree, given: tuple[PyTree, LocalTraining]) -> tuple[PyTree, PyTree]:

@@ -103,6 +103,7 @@ class WithRule:
         own = request.own, _RoundStart(prompts, heads, *recalled)
         reply = self.backend.answer(replace(request, objective=penalised, own=own) if self.rule.penalties else request)
 
+        request = replace(request, who=reply.answered)
         earlier = np.zeros_like(request.who) if self.has_trained is None else self.has_trained
         self.has_trained = earlier | request.who
         if jax.tree.leaves(heads) == [] or _same_shapes(heads, prompts_and_head(reply.values.params)[1]):
@@ -123,7 +124,7 @@ class WithRule:
             )
         )
         self.statistics = _by_client(~request.who, self.statistics, answers.values)
-        return reply._replace(statistics=answers.values)
+        return reply._replace(statistics=answers.values, answered=answers.answered)
 
 
 def _require_one_model(request: Minimise, federation: Federation) -> None:

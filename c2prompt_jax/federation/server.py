@@ -63,6 +63,7 @@ class Server:
     timeline: Timeline
     chosen_rule: Rule | None = None  # A user's, in the place of the method's own.
     participation: FederationSettings = field(default_factory=FederationSettings)
+    with_memory: type[WithMemory] = field(default=WithMemory, kw_only=True)  # Real sites keep their own.
 
     @cached_property
     def rule(self) -> Rule:
@@ -111,7 +112,7 @@ class Server:
 
     def change_phase(self, state: RunState, backend: Backend, journal: Journal) -> RunState:
         """Ends the last phase, if there was one, and starts the next."""
-        number, method_state, memory = state.rounds_done, state.method, WithMemory(backend, state.clients)
+        number, method_state, memory = state.rounds_done, state.method, self.with_memory(backend, state.clients)
         clients_in = partial(self.all_clients, memory, journal)
         if number and (before := self.timeline.round(number - 1)).active.any():
             method_state = self.method.end_phase(method_state, before, clients_in(before))
@@ -129,7 +130,7 @@ class Server:
         sampled, delivering = attendance(self.participation, seed, number, now.active)
         if not sampled.any():
             return state._replace(rounds_done=number + 1), Outcome()
-        now, memory = now._replace(active=sampled), WithMemory(backend, state.clients)
+        now, memory = now._replace(active=sampled), self.with_memory(backend, state.clients)
         recorder = Recorder(memory, replayed)
         rule_state, means = state.rule if self.rule.memories else (state.rule, {})
         of_rule = RuleMemory(self.rule, means, delivering, int(self.timeline.round(number).active.sum()))

@@ -24,11 +24,18 @@ class Predictions(NamedTuple):
 
 class Evaluation(NamedTuple):
     scores: dict[str, Score]
-    guesses: list[Predictions]
+    guesses: list[Predictions]  # Real sites send none.
 
 
 def percent(hits: np.ndarray) -> float | None:
     return 100 * int(hits.sum()) / len(hits) if len(hits) else None
+
+
+def second_guess(plan: Plan, task_free: bool) -> str | None:
+    """The field of `Predictions` that a run fills besides `classes`, if any."""
+    if plan.task_known:
+        return "task_free" if task_free else None
+    return "within_task" if len({frozenset(task.classes) for task in plan.tasks}) > 1 else None
 
 
 def split_scores(

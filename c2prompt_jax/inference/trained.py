@@ -23,6 +23,10 @@ class TrainedModel(NamedTuple):
     def phase(self) -> int:
         return self.round // self.timeline.rounds_per_phase
 
+    def answers_for(self, task: int, task_known: bool) -> bool:
+        """A client's model answers for its own tasks, or for all where the task is not given."""
+        return bool(self.own_tasks[task] >= 0) or not task_known
+
     def logits(self, frozen: Frozen, inputs: Array | None, query: Array, task: int | None) -> Array:
         """As the predictor gives them. `task` is numbered as in the run."""
         return predict(frozen, self.predictor, inputs, query, None if task is None else int(self.own_tasks[task]))

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from c2prompt_jax.base.arrays import STATIC, Array, PyTree, pytree
-from c2prompt_jax.methods.markers import Keep
+from c2prompt_jax.base.arrays import STATIC, Array, PyTree, pytree, take
+from c2prompt_jax.methods.markers import Keep, unmarked
 from c2prompt_jax.methods.objective import Batch, Objective
 from c2prompt_jax.methods.recipe import Recipe
 from c2prompt_jax.scenarios.rounds import Round
@@ -106,6 +107,13 @@ class Minimise(Request):
         return Trained(
             *(part if name in self.summed_fields else change(part) for name, part in reply._asdict().items())
         )
+
+    def weighted_update(self, client: int, params: PyTree, tally: PyTree) -> PyTree:
+        """One client's term of the sum, from what it trained."""
+        assert self.update_weights is not None
+        weight, start = float(self.update_weights[client]), take(self.params, client)
+        update = jax.tree.map(lambda after, before: weight * (after - np.asarray(before)), params, start)
+        return jax.device_get(self.weigh(unmarked(tally), update)) if self.weigh else update
 
     def summary_pass(self) -> Sum:
         """The pass that `summarise` asks for. Its `own` has the starting parameters, for the trained ones' shapes."""

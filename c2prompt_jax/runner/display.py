@@ -23,8 +23,8 @@ AVERAGE_NAMES = {"class_incremental": "FAA", "domains": "ACC"}
 _METRICS = {"avg": "Avg", "aia": "AIA", "fm": "FM", "ft": "FT", "bt": "BT", "ct": "CT", "fgt": "FGT"}
 
 
-def show_plan(experiment: Experiment, execution: Execution, attention_choice: str) -> None:
-    settings, plan, backbone = experiment.settings, experiment.trained_plan, experiment.settings.backbone
+def show_devices(experiment: Experiment, execution: Execution, attention_choice: str) -> None:
+    plan = experiment.trained_plan
     kinds = Counter(device.device_kind for device in execution.devices.mesh.devices.flat)
     devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
     at_once = min(plan.clients, execution.lanes * execution.devices.rows)
@@ -32,6 +32,10 @@ def show_plan(experiment: Experiment, execution: Execution, attention_choice: st
     say(f"Devices: {devices}, in {execution.precision}{chunks}")
     if execution.devices.mesh.devices.flat[0].platform != "cpu":
         say(f"Attention: {attention_choice}")
+
+
+def show_plan(experiment: Experiment) -> None:
+    settings, plan, backbone = experiment.settings, experiment.trained_plan, experiment.settings.backbone
     rule = f" with {name_of(settings.aggregator.source)}" if settings.aggregator.source else ""
     say(f"Method: {settings.method.name}{rule} on {backbone.name} at {backbone.image_size} px, seed {settings.seed}")
     if experiment.mode.bound_description:
@@ -80,7 +84,7 @@ def show_phase(phase: int, scores: dict[str, Score]) -> None:
     split = "validation" if scores["test"]["pooled_accuracy"] is None else "test"
     started = [accuracy for accuracy in scores[split]["accuracy"] if accuracy is not None]
     by_task = some((f"{accuracy:.1f}" for accuracy in started), _TASKS_SHOWN)
-    held_out = f", held out {scores['held_out']['accuracy']:.2f}" if "held_out" in scores else ""
+    held_out = f", held out {_figure(scores['held_out']['accuracy'])}" if "held_out" in scores else ""
     title = "accuracy" if split == "test" else "validation accuracy"
     say(f"Phase {phase}: {title} {np.mean(started):.2f} (by task: {by_task}){held_out}")
     if (novelty := scores[split].get("novelty")) and novelty["auroc"] is not None:
@@ -124,7 +128,7 @@ def show_client_memory(sizes: dict[str, int]) -> None:
 
 
 def _show_test_details(report: dict[str, Any]) -> None:
-    balanced, pooled = np.mean(report["balanced_accuracy"][-1]), report["pooled_accuracy"][-1]
+    balanced, pooled = np.nanmean(np.array(report["balanced_accuracy"][-1], float)), report["pooled_accuracy"][-1]
     say(
         f"Test accuracy is {pooled:.2f} over all images. "
         f"The mean over tasks of their class-balanced accuracy is {balanced:.2f}."
@@ -136,9 +140,9 @@ def _show_test_details(report: dict[str, Any]) -> None:
         for client, metrics in enumerate(report["client_metrics"][:_TASKS_SHOWN]):
             say(f"Client {client}, on its own domains: ACC {_figure(metrics['acc'])}, FGT {_figure(metrics['fgt'])}")
     if held_out := report.get("held_out"):
-        say(f"On the held-out images, of {held_out['name']}, accuracy is {held_out['accuracy'][-1]:.2f}.")
+        say(f"On the held-out images, of {held_out['name']}, accuracy is {_figure(held_out['accuracy'][-1])}.")
     mode = MODES[report["config"].get("federation", {}).get("mode", "federated")]
-    if report["references"] is None and not (mode.bound_description or report.get("privacy")):
+    if report["references"] is None and not (mode.bound_description or report.get("privacy") or report.get("sites")):
         say("FT and CT need each task trained alone: add --config.evaluation.references=true.")
 
 

@@ -17,7 +17,7 @@ def dry_run(config: ConfigDict) -> None:
     with audience(), plain_failures():
         engine = Engine.of(config)
         experiment, execution = engine.experiment, engine.execution
-        display.show_plan(experiment, execution, engine.attention_choice)
+        engine.show_plan()
         costs = estimate_costs(engine)
 
         batches = f"{execution.batch_size} images in micro-batches of {execution.micro_batch}"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -35,10 +35,10 @@ from c2prompt_jax.inference.scores import Evaluation, Score
 from c2prompt_jax.methods.backbone_change import measure_drift
 from c2prompt_jax.methods.registry import is_users
 from c2prompt_jax.methods.requests import Backend, Evaluate
+from c2prompt_jax.runner import display
 from c2prompt_jax.runner.experiment import Data, Experiment, prepare_experiment, settings_for
-from c2prompt_jax.runner.origin import Origin
+from c2prompt_jax.runner.origin import Origin, inheritance
 from c2prompt_jax.scenarios.plan import join
-from c2prompt_jax.store.lineage import Lineage, Pins
 from c2prompt_jax.store.results import History, plain
 
 OnProgress = Callable[[str, float], None]  # Is told a request's purpose, and the share of it that is done.
@@ -65,6 +65,8 @@ class RoundLog:
 class Engine:
     """The steps that `run`, `Simulation` and `Recording` take. Nothing goes to the devices until a step needs it."""
 
+    with_memory: ClassVar[type[WithMemory]] = WithMemory
+
     def __init__(self, experiment: Experiment, origin: Origin | None = None) -> None:
         release_compiled_programs()
         settings, self._origin = experiment.settings, origin
@@ -75,16 +77,21 @@ class Engine:
         self.rule_description, chosen = describe_choice(settings.aggregator), settings.aggregator.build()
         # A copy is compiled anew, so it sees any value of the user's that has changed since an earlier run.
         rule, participation = chosen and replace(as_rule(chosen)), self.mode.participation(settings)
-        self.servers = [Server(member.method, member.timeline, rule, participation) for member in self.mode.members]
+        self.servers = [
+            Server(member.method, member.timeline, rule, participation, with_memory=self.with_memory)
+            for member in self.mode.members
+        ]
 
         self._released = set[int]()
         if experiment.releases:
             refusals.check_requests(self.server, self.guarded, experiment.releases[-1].rounds[0])
 
-        run, shape = (
-            choose_execution(experiment.workload(experiment.trained_plan), settings.runtime),
-            experiment.weights.backbone.architecture,
-        )
+        self._plan_execution()
+
+    def _plan_execution(self) -> None:
+        experiment, settings, rule = self.experiment, self.experiment.settings, self.server.chosen_rule
+        run = choose_execution(experiment.workload(experiment.trained_plan), settings.runtime)
+        shape = experiment.weights.backbone.architecture
         has_users_code = is_users(settings.method.name) or bool(rule and (rule.requests or rule.penalties))
         kernel, self.attention_choice = choose_attention(
             settings.runtime.attention, shape, run.precision, run.devices, has_users_code
@@ -109,13 +116,13 @@ class Engine:
         cls, settings: Settings, data: Data, origin: Origin | None = None, stored: Mapping[str, Any] | None = None
     ) -> "Engine":
         """Loads the weights and the data. `stored` is the manifest of the run itself, if it was started before."""
-        pins = Pins.of(stored) if stored else origin.pins if origin else Pins()
-        earlier = stored or (origin and origin.manifest)
-        if earlier and earlier["config"]["backbone"]["name"] != settings.backbone.name:
-            pins = pins._replace(revision=None)
-        lineage = origin.lineage if origin else Lineage.of(stored if stored and settings.origin.workdir else {})
+        if "sites" in (stored or (origin.manifest if origin else {})):
+            raise C2PromptError(
+                "That run was trained at real sites, which have its images. It cannot be replayed or audited here, "
+                "and only `flwr run` resumes or continues it."
+            )
         use_compilation_cache(settings.runtime)
-        return cls(prepare_experiment(settings, data, pins, lineage), origin)
+        return cls(prepare_experiment(settings, data, *inheritance(settings, origin, stored)), origin)
 
     def blank_state(self) -> RunState:
         return self.mode.joined([server.init() for server in self.servers])
@@ -173,7 +180,7 @@ class Engine:
             now=self.timeline.round(state.rounds_done - 1),
             who=everyone,
             unlabelled=~everyone,
-            models=self.mode.models(state),
+            models=self.mode.models_to_test(state),
             task_free=settings.task_free and split is None,
             personal=personal,
             split=split,
@@ -182,7 +189,7 @@ class Engine:
         )
         backend = self.backend(Journal(on_progress) if on_progress else Journal())
         with plain_failures():
-            evaluation: Evaluation = WithMemory(backend, state.clients).answer(request).values
+            evaluation: Evaluation = self.with_memory(backend, state.clients).answer(request).values
         return evaluation
 
     def model(self, state: RunState, client: int | None = None) -> Model:
@@ -207,9 +214,9 @@ class Engine:
     def backend(self, journal: Journal) -> Backend:
         if self.experiment.releases:  # The clients' losses and progress go to a journal that nobody reads.
             journal = Journal()
-        return self.guarded(self.simulated_clients(journal), self._released)
+        return self.guarded(self.clients(journal), self._released)
 
-    def simulated_clients(self, journal: Journal) -> VmapBackend:
+    def clients(self, journal: Journal) -> Backend:
         return VmapBackend(self.device_cache, self.evaluator, self.federation, journal)
 
     def guarded(self, backend: Backend, released: set[int] | None = None) -> Backend:
@@ -219,6 +226,22 @@ class Engine:
             return backend
         held = experiment.data.held_timeline
         return WithPrivacy(backend, experiment.settings.privacy, experiment.releases[-1], held, released)
+
+    def show_plan(self) -> None:
+        display.show_devices(self.experiment, self.execution, self.attention_choice)
+        display.show_plan(self.experiment)
+
+    def hardware(self) -> dict[str, Any]:
+        """What the clients ran on, for the results."""
+        return {
+            "devices": [device.device_kind for device in self.execution.devices.mesh.devices.flat],
+            "precision": self.execution.precision,
+            "attention": "fused" if self.execution.attention.platform else "plain",
+        }
+
+    def sites_report(self, history: History) -> dict[str, Any] | None:
+        """Of a run at real sites."""
+        return None
 
     @property
     def server(self) -> Server:
@@ -240,8 +263,8 @@ class Engine:
 
     @cached_property
     def device_cache(self) -> DeviceCache:
-        images, settings = self.experiment.data.training_images, self.experiment.settings
-        return DeviceCache(self.frozen, self.execution, self.experiment.trained_plan, images, settings, self.features)
+        data, settings = self.experiment.data, self.experiment.settings
+        return DeviceCache(self.frozen, self.execution, self.experiment.trained_plan, data, settings, self.features)
 
     @cached_property
     def evaluator(self) -> Evaluator:

@@ -118,12 +118,20 @@ def settings_for(config: ConfigDict | Mapping[str, Any], aggregator: Aggregator 
     return settings
 
 
+def stages_of(settings: Settings, lineage: Lineage) -> list[Settings]:
+    """Those of the runs that a run continues, and then its own."""
+    as_now: Any = {"runtime": settings.runtime, "backbone": settings.backbone}
+    stages = [*(replace(resolve_stored(earlier), **as_now) for earlier in lineage.configs), settings]
+    if len({scenarios.find(stage.scenario.name).TASK_KNOWN for stage in stages}) > 1:
+        raise C2PromptError("A run that gives the task at test time and one that does not cannot continue each other.")
+    return stages
+
+
 def prepare_experiment(
     settings: Settings, data: Data = None, pins: Pins | None = None, lineage: Lineage | None = None
 ) -> Experiment:
     pins, lineage = pins or Pins(), lineage or Lineage()
-    as_now: Any = {"runtime": settings.runtime, "backbone": settings.backbone}
-    stages = [*(replace(resolve_stored(earlier), **as_now) for earlier in lineage.configs), settings]
+    stages = stages_of(settings, lineage)
     arrays = [None] * (len(stages) - len(_listed(data))) + _listed(data)
     if len(arrays) > len(stages) or any(
         stage.data.name == IN_MEMORY and not given for stage, given in zip(stages, arrays, strict=True)
@@ -132,10 +140,18 @@ def prepare_experiment(
             "A run on images in memory needs them again, as `data`. For one that continues others, give a list with "
             f"an entry for each of the {len(stages)} runs, the earliest first: its Arrays, or None."
         )
-    if len({scenarios.find(stage.scenario.name).TASK_KNOWN for stage in stages}) > 1:
-        raise C2PromptError("A run that gives the task at test time and one that does not cannot continue each other.")
     for stage, given in zip(stages, arrays, strict=True):
         check_data_settings(stage, given)
+    weights = checked_weights(settings, pins)
+    if settings.privacy.is_on:
+        say("Reading the data. A private run does not show what it finds there; `c2prompt data` does.")
+    with withholding() if settings.privacy.is_on else nullcontext():
+        prepared = _prepare_as_stored(stages, arrays, lineage.fingerprint, pins.data)
+    return experiment_on(prepared, settings, weights, pins, lineage)
+
+
+def checked_weights(settings: Settings, pins: Pins) -> Weights:
+    """Also refuses settings that do not suit them."""
     if max([*(settings.backbone.pixel_mean or ()), *(settings.backbone.pixel_std or ()), 0]) > 2:
         note(
             "backbone.pixel_mean and backbone.pixel_std apply to pixels in [0, 1], but look meant for 0-255. "
@@ -151,13 +167,15 @@ def prepare_experiment(
             f"train.patch_dropout needs a class token, which {settings.backbone.name} lacks. Set it to 0."
         )
     jax.eval_shape(mode_of(settings, _SMALLEST_TIMELINE, weights).build_method(_SMALLEST_TIMELINE).init)
+    return weights
 
-    if settings.privacy.is_on:
-        say("Reading the data. A private run does not show what it finds there; `c2prompt data` does.")
-    elif settings.privacy != PrivacySettings():
+
+def experiment_on(
+    prepared: PreparedData, settings: Settings, weights: Weights, pins: Pins, lineage: Lineage
+) -> Experiment:
+    """Refuses settings that do not suit the plan, and plans what a private run releases."""
+    if not settings.privacy.is_on and settings.privacy != PrivacySettings():
         note("privacy.epsilon is not set, so this run is not private, and the other privacy fields do nothing.")
-    with withholding() if settings.privacy.is_on else nullcontext():
-        prepared = _prepare_as_stored(stages, arrays, lineage.fingerprint, pins.data)
     if (latest := max(settings.runtime.keep_rounds, default=0)) > prepared.plan.rounds:
         raise C2PromptError(f"runtime.keep_rounds includes {latest}, but the run has {prepared.plan.rounds} rounds.")
     if not settings.evaluation.test and not all(len(task.validation) for task in prepared.plan.tasks):
@@ -166,7 +184,7 @@ def prepare_experiment(
             "Set data.validation_share, for example to 0.2."
         )
     releases = pins.releases
-    if settings.privacy.is_on and len(releases) < len(stages):
+    if settings.privacy.is_on and len(releases) <= len(lineage.configs):
         statistics = class_to_run(settings.method.name, True).private_statistics
         first_round = lineage.origin["round"] if lineage.origin else 0
         releases += (plan_releases(settings.privacy, statistics, prepared.timeline, releases, first_round),)
@@ -213,13 +231,13 @@ def _prepare_as_stored(
 
 
 def _refuse_what_needs_training(settings: Settings) -> None:
-    if changed := _changed(settings, *_ON_UPLOADS, *(f"federation.{name}" for name in _PER_ROUND)):
+    if changed := changed_fields(settings, *_ON_UPLOADS, *(f"federation.{name}" for name in _PER_ROUND)):
         raise C2PromptError(f"{settings.method.name} trains nothing, so {changed[0]} has nothing to act on. Unset it.")
 
 
 def _refuse_what_needs_one_model(settings: Settings) -> None:
     faults = "federation.scaled_clients", "federation.broken_clients"
-    if changed := _changed(settings, *_ON_UPLOADS, *faults, "federation.mode", "evaluation.references"):
+    if changed := changed_fields(settings, *_ON_UPLOADS, *faults, "federation.mode", "evaluation.references"):
         raise C2PromptError(
             f"Under {settings.method.name} no model leaves its client, so {changed[0]} does not apply. Unset it. "
             "To train each client alone, use fedmd with method.distillation_epochs=0, or fedproto_heterogeneous with "
@@ -227,7 +245,7 @@ def _refuse_what_needs_one_model(settings: Settings) -> None:
         )
 
 
-def _changed(settings: Settings, *fields: str) -> list[str]:
+def changed_fields(settings: Settings, *fields: str) -> list[str]:
     given, plain = (
         flatten(settings.to_dict()) | {"aggregator.rule": settings.aggregator.source},
         flatten(base_config().to_dict()),

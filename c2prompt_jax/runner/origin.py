@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from c2prompt_jax import config, methods
 from c2prompt_jax.backbone.vit import Backbone
 from c2prompt_jax.backends.memory import initial_memory
-from c2prompt_jax.base.arrays import PyTree
+from c2prompt_jax.backends.sites.versions import no_versions
+from c2prompt_jax.base.arrays import grown
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.messages import some
 from c2prompt_jax.base.settings import Settings
@@ -108,14 +108,15 @@ class Origin:
         weights = stored_weights(self.manifest, self.folder.path) if moves else experiment.weights
         earlier = mode_of(settings, Timeline.from_dict(self.manifest["timeline"]), weights)
         same_rule = self.is_fork and rule == self.manifest["aggregator"]
-        templates = (fresh.rule, fresh.clients) if same_rule else (None, initial_memory(earlier.method))
+        memory = no_versions(earlier.timeline.clients) if "sites" in self.manifest else initial_memory(earlier.method)
+        templates = (fresh.rule, fresh.clients) if same_rule else (None, memory)
         stored = self._checkpoints().read(self.rounds_done, earlier.method.init(), *templates)
         if moves:
-            grown = jax.tree.map(_grown, stored.state, earlier.build_method(experiment.data.timeline).init())
-            state, clients = experiment.mode.method.on_new_backbone(grown, drift_from(weights.backbone)), fresh.clients
+            old = jax.tree.map(grown, stored.state, earlier.build_method(experiment.data.timeline).init())
+            state, clients = experiment.mode.method.on_new_backbone(old, drift_from(weights.backbone)), fresh.clients
         else:
-            state = jax.tree.map(_grown, stored.state, fresh.method)
-            kept = jax.tree.map(_grown, stored.clients, {name: fresh.clients[name] for name in stored.clients})
+            state = jax.tree.map(grown, stored.state, fresh.method)
+            kept = jax.tree.map(grown, stored.clients, {name: fresh.clients[name] for name in stored.clients})
             clients = fresh.clients | kept
         rule_state, history = stored.memory if same_rule else fresh.rule, History(**stored.record | {"log_bytes": 0})
         return RunState(self.rounds_done, jax.tree.map(jnp.asarray, state), rule_state, clients), history
@@ -149,6 +150,15 @@ class Origin:
         )
 
 
+def inheritance(settings: Settings, origin: Origin | None, stored: Mapping[str, Any] | None) -> tuple[Pins, Lineage]:
+    """What a run takes over from its own manifest, if it was started before, and from its origin."""
+    pins = Pins.of(stored) if stored else origin.pins if origin else Pins()
+    earlier = stored or (origin and origin.manifest)
+    if earlier and earlier["config"]["backbone"]["name"] != settings.backbone.name:
+        pins = pins._replace(revision=None)
+    return pins, origin.lineage if origin else Lineage.of(stored if stored and settings.origin.workdir else {})
+
+
 def _require_one_budget(settings: Settings, manifest: dict[str, Any], is_fork: bool) -> None:
     earlier = config.resolve_stored(manifest["config"])
     if is_fork and earlier.privacy.is_on:
@@ -169,10 +179,3 @@ def _can_move(settings: Settings) -> bool:
 def _may_change(field: str, is_fork: bool) -> bool:
     names = {field, field.partition(".")[0]}  # Its own, and its section's.
     return bool(names & _FREE_IN_A_FORK) if is_fork else not names & _FIXED_IN_A_CONTINUATION
-
-
-def _grown(old: PyTree, new: PyTree) -> PyTree:
-    """Tasks, holdings, classes and clients keep their numbers, so the old state is a corner of the new."""
-    grown = np.array(new)
-    grown[tuple(map(slice, old.shape))] = old
-    return grown

@@ -34,10 +34,15 @@ def check_data_settings(settings: Settings, arrays: Arrays | None = None) -> Non
         scenarios.find(settings.scenario.name).check(settings.scenario, class_count)
 
 
+def forms_of(settings: Settings) -> tuple[Centre, Form]:
+    """How test images and training images are stored."""
+    centre = Centre.of(settings.data, settings.backbone.image_size)
+    return centre, CropSource(2 * centre.size) if settings.train.augment == "crop" else centre
+
+
 def prepare_data(settings: Settings, arrays: Arrays | None = None, as_first_release: bool = False) -> PreparedData:
     scenario, by_domain = scenarios.find(settings.scenario.name), settings.scenario.name == "domains"
-    centre, is_private = Centre.of(settings.data, settings.backbone.image_size), settings.privacy.is_on
-    training_form = CropSource(2 * centre.size) if settings.train.augment == "crop" else centre
+    (centre, training_form), is_private = forms_of(settings), settings.privacy.is_on
 
     def check_scenario(catalogue: Catalogue) -> None:
         if catalogue.sites is None:
@@ -58,18 +63,14 @@ def prepare_data(settings: Settings, arrays: Arrays | None = None, as_first_rele
     key = settings.data, cache_folder(settings.runtime), id(arrays), by_domain, as_first_release, is_private
     store, catalogue, description = reused(key, read)
     check_scenario(catalogue)
-    plan = scenario.plan(settings.scenario, catalogue, settings.seed)
-    if is_private:
-        plan = plan.public(None if catalogue.sites is None else len(catalogue.class_names))
-        check_images(plan, settings)
-    check_plan(plan, catalogue)
+    plan = plan_tasks(settings, catalogue)
     participation, images = MODES[settings.federation.mode].participation(settings), cast(Store, store)
     plan = with_participation(plan, settings.federation, participation.flipped_clients)
     if participation.backdoor_clients:
         size = len(catalogue.labels)
         plan, catalogue, originals = with_backdoor(plan, catalogue, participation, settings.seed)
         images = StampedStore(store, size, originals)
-    plan = _with_unlabelled(plan, settings)
+    plan = with_unlabelled(plan, settings)
 
     needs: dict[Form, list[np.ndarray]] = {centre: plan.tested}
     for form in {training_form, centre} if settings.train.cached_queries else {training_form}:
@@ -84,7 +85,17 @@ def prepare_data(settings: Settings, arrays: Arrays | None = None, as_first_rele
     return data
 
 
-def _with_unlabelled(plan: Plan, settings: Settings) -> Plan:
+def plan_tasks(settings: Settings, catalogue: Catalogue) -> Plan:
+    plan = scenarios.find(settings.scenario.name).plan(settings.scenario, catalogue, settings.seed)
+    if settings.privacy.is_on:
+        follows_images = catalogue.sites is not None and (plan.task_known or catalogue.phases is not None)
+        plan = plan.public(len(catalogue.class_names) if follows_images else None)
+        check_images(plan, settings)
+    check_plan(plan, catalogue)
+    return plan
+
+
+def with_unlabelled(plan: Plan, settings: Settings) -> Plan:
     if not plan.unlabelled:
         return plan
     if settings.federation.mode != "federated" or not methods.find(settings.method.name).uses_unlabelled(

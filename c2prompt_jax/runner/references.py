@@ -59,7 +59,7 @@ def train_references(
     engine.evaluator.release()
     same_mesh = replace(settings.runtime, client_shards=engine.execution.devices.rows)
     execution = choose_execution(experiment.workload(plan), same_mesh)
-    cache = DeviceCache(engine.frozen, execution, plan, data.training_images, settings, engine.features)
+    cache = DeviceCache(engine.frozen, execution, plan, data, settings, engine.features)
     federation = Federation.of(timeline, settings, experiment.weights.backbone)
 
     blank = joined([server.init() for server in servers])

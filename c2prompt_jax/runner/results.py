@@ -65,6 +65,7 @@ def build_report(
         "personal_models": engine.mode.method.has_client_models or engine.mode.personal_predictor(state) is not None,
         "references": references,
         "privacy": privacy_report(experiment),
+        "sites": engine.sites_report(history),
         "class_names": timeline.class_names,
         "tasks": [asdict(task) for task in timeline.tasks],
         "bytes": {way: sum(entry[f"bytes_{way}"] for entry in history.rounds) for way in ("up", "down")},
@@ -76,9 +77,7 @@ def build_report(
         "notes": notes,
         "provenance": {
             "versions": versions(),
-            "devices": [device.device_kind for device in engine.execution.devices.mesh.devices.flat],
-            "precision": engine.execution.precision,
-            "attention": "fused" if engine.execution.attention.platform else "plain",
+            **engine.hardware(),
             "weights_revision": experiment.weights.revision,
             "weights_fingerprint": experiment.weights.fingerprint,
             "data_fingerprint": experiment.data.fingerprint,

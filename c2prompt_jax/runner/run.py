@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import jax
@@ -35,6 +36,8 @@ from c2prompt_jax.store.predictions import write_predictions
 from c2prompt_jax.store.results import History, rounded
 from c2prompt_jax.store.workdir import Workdir
 
+Assemble = Callable[..., Engine]  # As `Engine.assemble`, without `data`.
+
 _TRAINING_SHARE = 0.9  # Of a round, on the progress bar.
 
 
@@ -62,6 +65,12 @@ def run(
         C2PromptError: With the cause and the remedy, for anything that the caller can put right.
     """
     settings = settings_for(config, aggregator, data)
+    return run_engine(partial(Engine.assemble, data=data), settings, workdir, callback)
+
+
+def run_engine(
+    assemble: Assemble, settings: Settings, workdir: str | os.PathLike[str] | None, callback: Callback | None = None
+) -> Result:
     for name in ("record_uploads", "keep_rounds", "tensorboard"):
         if workdir is None and getattr(settings.runtime, name):
             raise C2PromptError(f"runtime.{name} needs a work directory.")
@@ -75,7 +84,7 @@ def run(
         plain_failures(),
         nullcontext() if workdir is None else Workdir(workdir) as folder,
     ):
-        report = _report(settings, folder, data, callback, listening.notes)
+        report = _report(assemble, settings, folder, callback, listening.notes)
         display.show_results(report)
         if folder:
             say(f"Results: {folder.results_file}")
@@ -100,14 +109,14 @@ def fork(
 
 
 def _report(
-    settings: Settings, folder: Workdir | None, data: Data, callback: Callback | None, notes: list[str]
+    assemble: Assemble, settings: Settings, folder: Workdir | None, callback: Callback | None, notes: list[str]
 ) -> dict[str, Any]:
     started = time.monotonic()
     stored = folder.manifest() if folder else None
     settings = folder.reconcile(settings) if folder else settings
     has_state = bool(folder and folder.checkpoints.rounds())
     origin = Origin.of(settings, needs_state=not has_state)
-    engine = Engine.assemble(settings, data, origin, stored)
+    engine = assemble(settings, origin=origin, stored=stored)
     experiment = engine.experiment
     described = experiment.lineage, engine.rule_description, experiment.stable_slots, experiment.releases
     manifest = manifest_of(settings, experiment.weights, experiment.data, *described)
@@ -115,7 +124,8 @@ def _report(
         raise C2PromptError("This method averages its clients as they arrive, so runtime.record_uploads has no use.")
     alone = reference_servers(engine) if settings.evaluation.references else None
     state, history = (engine.blank_state(), History()) if has_state else engine.start()
-    require_agreement("their experiment", [identity_of(manifest), {**vars(engine.execution), "devices": None}])
+    if jax.process_count() > 1:
+        require_agreement("their experiment", [identity_of(manifest), {**vars(engine.execution), "devices": None}])
     if folder:
         folder.claim(settings, manifest)
     finished = folder.results() if folder and stored else None
@@ -133,7 +143,7 @@ def _report(
         say("This run has finished.")
         return finished
 
-    display.show_plan(engine.experiment, engine.execution, engine.attention_choice)
+    engine.show_plan()
     if state.rounds_done:
         start = "Resuming" if has_state else f"Starting from {settings.origin.workdir},"
         say(f"{start} after {state.rounds_done} of {engine.rounds} rounds.")
@@ -146,7 +156,8 @@ def _report(
     curves = folder.path / "tensorboard" if folder and settings.runtime.tensorboard else None
     with tracking(callback, curves, state.rounds_done) as track:
         state = _train(engine, state, history, folder, track)
-    if left_out := sorted({client for entry in history.rounds for client in entry.get("left_out", ())}):
+    simulated = [entry for entry in history.rounds if "sites" not in entry]  # A real site's absence has its own note.
+    if left_out := sorted({client for entry in simulated for client in entry.get("left_out", ())}):
         note(f"Uploads that were not finite were left out, of client {some(left_out)}. See `rounds` in the results.")
     if engine.mode.aggregates and all(entry.get("clients") == [] for entry in history.rounds):
         note("No client ever delivered an update, so nothing that they trained is in these scores. Check federation.*.")
@@ -212,7 +223,8 @@ def _round(
         with _timed(history, "testing"):
             evaluation = engine.evaluation(state, testing)
         history.scores.append(evaluation.scores)
-        if folder and state.rounds_done == engine.rounds and jax.process_index() == 0 and not is_private:
+        is_last = state.rounds_done == engine.rounds
+        if folder and is_last and evaluation.guesses and jax.process_index() == 0 and not is_private:
             with _timed(history, "saving"):
                 write_predictions(folder.predictions_file, engine.experiment.data, evaluation.guesses)
     if folder:

@@ -46,6 +46,8 @@ def load(
     """
     runtime, stored = resolve({"runtime": {"precision": precision}}).runtime, _open(path, backbone)
     mode, settings = stored.mode, stored.mode.settings
+    if "sites" in stored.manifest and (client is not None or mode.method.has_client_models):
+        raise C2PromptError("This run was trained at real sites, and a site's own model never leaves it.")
     prepared = mode.backbone.prepared(choose_precision(runtime, jax.local_devices()[0]), unroll=False, remat=False)
     centre = Centre.of(settings.data, settings.backbone.image_size)
     inputs = Inputs(centre, settings.data.pixel_range, stored.manifest.get("colour", False))
@@ -107,6 +109,8 @@ def _open(path: PathLike, backbone: PathLike | None) -> _Stored:
             RunState(0, jax.eval_shape(each.method.init), None, initial_memory(each.method)) for each in mode.members
         ]
         template = mode.joined(shapes)
+        if "sites" in manifest:  # They have the clients' memory.
+            template = template._replace(clients=None)
         if is_export:
             state = RunState(
                 manifest["rounds_done"], exports.read_state(folder.path, template.method, manifest["checksum"])

@@ -14,6 +14,7 @@ from c2prompt_jax.base.seeds import random_for
 from c2prompt_jax.base.text import canonical, find_name, tidy
 from c2prompt_jax.data.catalogue import Catalogue, Split
 from c2prompt_jax.equations import partition
+from c2prompt_jax.scenarios import sites
 from c2prompt_jax.scenarios.plan import Plan, Task, by_client, capped, check_size
 
 TASK_KNOWN = False
@@ -134,10 +135,8 @@ def _listed_labels(entries: Iterable[str], catalogue: Catalogue) -> list[int]:
 
 def plan(settings: Settings, catalogue: Catalogue, seed: int) -> Plan:
     if catalogue.sites is not None:
-        raise C2PromptError(
-            "The table's client and phase columns define tasks of their own, and class_incremental draws others. "
-            "Remove those columns, or use the overlapping scenario, which follows them."
-        )
+        drawn = task_classes(settings, catalogue, seed) if catalogue.phases is None else None
+        return sites.shared_plan(catalogue, settings.rounds_per_phase, drawn)
     classes = task_classes(settings, catalogue, seed)
     task_of = np.full(len(catalogue.class_names), -1)
     for phase, labels in enumerate(classes):

@@ -7,6 +7,7 @@ from typing import Any
 from c2prompt_jax import config
 from c2prompt_jax.backbone.loading import Weights
 from c2prompt_jax.backends.prepared_data import PreparedData
+from c2prompt_jax.backends.sites.declared_data import DeclaredData
 from c2prompt_jax.base.messages import note
 from c2prompt_jax.base.settings import Settings
 from c2prompt_jax.config.fingerprints import describe_method
@@ -41,6 +42,7 @@ def manifest_of(
         "method": describe_method(settings.method.name),
         "lineage": asdict(lineage),
         "stable_slots": stable_slots,
+        **({"sites": data.roster.to_dict()} if isinstance(data, DeclaredData) else {}),
         **({"releases": list(map(asdict, releases))} if releases else {}),
     }
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from c2prompt_jax.backends.prepared_data import TrainingImages
+from c2prompt_jax.backends.prepared_data import PreparedData
 from c2prompt_jax.backends.vmap import steps
 from c2prompt_jax.backends.vmap.batches import FixedCrops, Schedule, draw_fixed_crops
 from c2prompt_jax.backends.vmap.features import FrozenFeatures
@@ -41,12 +41,12 @@ class DeviceCache:
         frozen: Frozen,
         execution: Execution,
         plan: Plan,
-        images: TrainingImages,
+        data: PreparedData,
         settings: Settings,
         features: FrozenFeatures,
     ) -> None:
         self.frozen, self.execution, self.train, self._seed = frozen, execution, settings.train, settings.seed
-        self._is_private = settings.privacy.is_on
+        self.seed_numbers, images = data.seed_numbers(plan), data.training_images
         self.held: dict[int, ClientImages] = {}
         self.tables: Tables = {}
         self._plan, self._images, self._devices, self._features = plan, images, execution.devices, features
@@ -149,8 +149,7 @@ class DeviceCache:
         free[places] = False
         labels = self._plan.tasks[task].head_rows(self._images.labels[rows], client)
         shapes, arriving = self._images.store.shapes(rows), len(rows) - self._plan.tasks[task].carried
-        # Holdings are numbered without those of empty clients, so in a private run one client would move others' crops.
-        position = task * self._plan.clients + client if self._is_private else holding
+        position = self.seed_numbers.holdings[holding]
         crops = draw_fixed_crops(self._seed, position, shapes, self.train) if self.train.has_fixed_crops else None
         return ClientImages(holding, rows, places, labels, shapes, arriving, crops)
 

@@ -15,7 +15,7 @@ from c2prompt_jax.base.arrays import Array
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.inference import forward, novelty
 from c2prompt_jax.inference.forward import Frozen
-from c2prompt_jax.inference.scores import Evaluation, Predictions, Score, percent, split_scores
+from c2prompt_jax.inference.scores import Evaluation, Predictions, Score, percent, second_guess, split_scores
 from c2prompt_jax.inference.trained import TrainedModel
 from c2prompt_jax.methods.predictor import PixelPredictor, Predictor
 from c2prompt_jax.methods.requests import Evaluate
@@ -47,27 +47,16 @@ class Evaluator:
 
     def evaluate(self, request: Evaluate, report: Callable[[float], None]) -> Evaluation:
         plan, labels, phase = self._data.plan, self._data.catalogue.labels, request.now.phase
-        models, splits = (
-            [self._placed(model) for model in request.models],
-            [request.split] if request.split else self.splits,
-        )
+        models, splits = list(map(self.placed, request.models)), [request.split] if request.split else self.splits
         started = [index for index, task in enumerate(plan.tasks) if task.first_phase <= phase]
-        task_would_help = not plan.task_known and len({frozenset(task.classes) for task in plan.tasks}) > 1
         scores: dict[str, Score] = {}
         everything: list[Predictions] = []
         for position, split in enumerate(splits):
             guesses, answered = [], TaskFreeAnswers()
             for task in started:
                 report((position + task / len(started)) / len(splits))
-                # Of clients that are alone, each answers for its own tasks, or for all where the task is not given.
-                asked = [model for model in models if model.own_tasks[task] >= 0 or not plan.task_known]
-                if request.task_free and plan.task_known:
-                    guesses += self._guess_with_and_without_task(asked, split, task, answered)
-                elif task_would_help:
-                    guesses += self._guess_among_all_and_within_task(asked, split, task)
-                else:
-                    guesses += self._guess_task(asked, split, task)
-            personal = list(self._personal_guesses(request, split))
+                guesses += self.task_guesses(models, split, task, request.task_free, answered)
+            personal = list(self.personal_guesses(request, split))
             scores |= split_scores(guesses, personal, plan, labels, phase)
             everything += guesses + personal
             if request.detects and (self._tests or split != "test"):
@@ -93,6 +82,20 @@ class Evaluator:
             ]
         return Evaluation(scores, everything)
 
+    def task_guesses(
+        self, models: list[TrainedModel], split: str, task: int, task_free: bool, answered: TaskFreeAnswers
+    ) -> list[Predictions]:
+        """Of models that are `placed`. `answered` gathers what need not be asked again for a later task."""
+        plan = self._data.plan
+        if not (asked := [model for model in models if model.answers_for(task, plan.task_known)]):
+            return []
+        match second_guess(plan, task_free):
+            case "task_free":
+                return self._guess_with_and_without_task(asked, split, task, answered)
+            case "within_task":
+                return self._guess_among_all_and_within_task(asked, split, task)
+        return self._guess_task(asked, split, task)
+
     def guess(
         self, questions: list[tuple[TrainedModel, int | None]], rows: np.ndarray, without_task: int | None = None
     ) -> list[np.ndarray]:
@@ -109,12 +112,12 @@ class Evaluator:
     def task_logits(self, model: TrainedModel, task: int, rows: np.ndarray) -> np.ndarray:
         """[image, the task's classes], with the task given only where the scenario gives it."""
         plan, classes = self._data.plan, list(self._data.plan.tasks[task].classes)
-        batches = self._logits([(self._placed(model), task if plan.task_known else None)], rows)
+        batches = self._logits([(self.placed(model), task if plan.task_known else None)], rows)
         parts = [logits if plan.task_known else logits[:, classes] for _, logits in batches]
         return np.concatenate([np.zeros((0, len(classes))), *parts])
 
     def thresholds(self, models: list[TrainedModel], known_share: float) -> dict[str, float]:
-        placed, data = list(map(self._placed, models)), self._data
+        placed, data = list(map(self.placed, models)), self._data
         return novelty.thresholds(placed, self._novelty, data.plan, data.catalogue.labels, known_share)
 
     def release(self) -> None:
@@ -170,7 +173,7 @@ class Evaluator:
         """The percentage of stamped test images that get the attackers' class."""
         plan, rows, given = self._data.plan, [], []
         for task in tasks:
-            asked = [model for model in models if model.own_tasks[task] >= 0 or not plan.task_known]
+            asked = [model for model in models if model.answers_for(task, plan.task_known)]
             given += self.guess(
                 [(model, task if plan.task_known else None) for model in asked], plan.tasks[task].stamped
             )
@@ -215,13 +218,13 @@ class Evaluator:
             for model, free, limited in zip(models, among_all, within, strict=True)
         ]
 
-    def _personal_guesses(self, request: Evaluate, split: str) -> Iterator[Predictions]:
+    def personal_guesses(self, request: Evaluate, split: str) -> Iterator[Predictions]:
         """Each client's own model, on the tasks that it has trained."""
         for task, client, _, first_phase, _ in self._data.plan.labelled_holdings if request.personal else ():
             if first_phase <= request.now.phase:
-                yield from self._guess_task([self._placed(_personal_model(request, client))], split, task)
+                yield from self._guess_task([self.placed(_personal_model(request, client))], split, task)
 
-    def _placed(self, model: TrainedModel) -> TrainedModel:
+    def placed(self, model: TrainedModel) -> TrainedModel:
         return model._replace(predictor=self._execution.devices.put(model.predictor))
 
     def _batches(self, rows: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, Array]]:

@@ -89,12 +89,13 @@ class Job:
         tables = self.tables if reads_images else {}
         return jax.block_until_ready(over_clients(work, self.devices, self._cache.frozen, tables, shared, own))
 
+    def _position(self, client: int) -> batches.Position:
+        number = self._cache.seed_numbers.first_client + client
+        return self._federation.seed, self._seed_label, self._request.now.number, number
+
     def _draw(self, client: int) -> list[Schedule]:
         request, held, train = self._request, self._cache.held[client], self._federation.train
-        key, batch_size = (
-            (self._federation.seed, self._seed_label, request.now.number, client),
-            self.execution.batch_size,
-        )
+        key, batch_size = self._position(client), self.execution.batch_size
         if isinstance(request, Minimise):
             recipe = request.recipe
             first = batches.draw_schedule(key, held.shapes, train, batch_size, recipe.epochs, recipe.steps)
@@ -109,7 +110,7 @@ class Job:
         request, federation, training = self._request, self._federation, self._training
         keys, step_counts = np.zeros((federation.clients, 2), np.uint32), np.ones(federation.clients, np.int32)
         for client in self.schedules:
-            keys[client] = key_data_for(federation.seed, self._seed_label, request.now.number, client)
+            keys[client] = key_data_for(*self._position(client))
             step_counts[client] = self.step_count(client)
         of_task = take((federation.class_mask, federation.task_classes), request.now.task_ids)
         trained = (training.params, training.variant_values) if training else ()

@@ -7,7 +7,6 @@ from c2prompt_jax.backends.shapes import ShapesBackend
 from c2prompt_jax.backends.vmap.job import Job
 from c2prompt_jax.base.arrays import PyTree, take
 from c2prompt_jax.methods.context import Federation
-from c2prompt_jax.methods.markers import unmarked
 from c2prompt_jax.methods.requests import Minimise
 
 
@@ -46,13 +45,7 @@ class TrainedSum:
         if not weigh:
             self.tally = collect(self.tally, self._job, chunk, tally)
         for lane in map(tuple, np.argwhere((chunk >= 0) & (weights[chunk] != 0))):
-            client = int(chunk[lane])
-            update = _update(float(weights[client]), take(params, lane), take(self._job.clients.start, client))
+            update = self._request.weighted_update(int(chunk[lane]), *take((params, tally), lane))
             if weigh:
-                update = jax.device_get(weigh(unmarked(take(tally, lane)), update))
                 self.tally = jax.tree.map(np.add, self.tally, take(tally, lane))
             self.params = jax.tree.map(np.add, self.params, update)
-
-
-def _update(weight: float, trained: PyTree, start: PyTree) -> PyTree:
-    return jax.tree.map(lambda after, before: weight * (after - before), trained, start)

@@ -65,7 +65,8 @@ def joined(listings: Sequence[Listing], layout: str) -> Listing:
     return replace(listings[0], layout=layout, side_files=side_files, doubts=doubts, **columns)
 
 
-def to_dataset(listing: Listing, settings: DataSettings) -> Dataset:
+def to_dataset(listing: Listing, settings: DataSettings, is_one_site: bool = False) -> Dataset:
+    """The data of one site among several need not have any image to train on."""
     for doubt in listing.doubts:
         note(doubt)
     listing = _labelled(listing, settings)
@@ -80,7 +81,7 @@ def to_dataset(listing: Listing, settings: DataSettings) -> Dataset:
     catalogue = Catalogue(
         class_names,
         labels,
-        _splits(listing, sites_of),
+        _splits(listing, sites_of, is_one_site),
         class_keys=None if ids is None or all(map(str.isdecimal, ids)) else tuple(ids),
         groups=_groups(listing.groups, settings) if listing.groups else None,
         sites=sites_of,
@@ -123,13 +124,13 @@ def _spelled_alike(names: list[str]) -> np.ndarray:
     return np.asarray(np.take(*enumerate_names([spellings[name] for name in names])))
 
 
-def _splits(listing: Listing, sites: np.ndarray | None) -> np.ndarray:
+def _splits(listing: Listing, sites: np.ndarray | None, is_one_site: bool) -> np.ndarray:
     """Each image's split. A site with no training rows is held out, and the others are split without it."""
     splits = np.array(listing.splits)
     trains = np.isin(splits, (Split.TRAIN, Split.UNDECIDED))
-    at_training_site = (
-        np.isin(sites, sites[trains]) if sites is not None and trains.any() else np.ones(len(splits), bool)
-    )
+    at_training_site = np.ones(len(splits), bool)
+    if sites is not None and (trains.any() or is_one_site):
+        at_training_site = np.isin(sites, sites[trains])
     labelled = splits != Split.UNLABELLED
     splits[labelled & at_training_site] = settle_splits(
         splits[labelled & at_training_site], f"The data in {listing.layout}"

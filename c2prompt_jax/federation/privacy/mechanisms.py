@@ -21,6 +21,7 @@ from c2prompt_jax.methods.requests import (
     Pool,
     Reply,
     Request,
+    Send,
     Trained,
     is_averaged,
     is_training,
@@ -56,6 +57,8 @@ class WithPrivacy:
     def answer(self, request: Request) -> Reply:
         if isinstance(request, Evaluate):
             return self._without_client_scores(request)
+        if isinstance(request, Send) and request.keep is None:  # Nothing comes back.
+            return self.backend.answer(request)._replace(answered=request.who)
         statistics = _unit_statistics_of(request)
         if request.now.number in self.released and (is_training(request) or statistics):
             raise C2PromptError(

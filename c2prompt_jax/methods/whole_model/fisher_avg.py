@@ -1,6 +1,7 @@
 """Fisher-weighted averaging (Matena and Raffel, NeurIPS 2022): a client's say in a weight is its Fisher information."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import jax
@@ -29,16 +30,18 @@ class LossWithFisher(ModelLoss):
         return information
 
 
+def _weighed(floor: float, fisher: Model, update: Model) -> Model:
+    weighed: Model = jax.tree.map(lambda weight, change: (weight + floor) * change, fisher, update)
+    return weighed
+
+
 class FisherAvg(WholeModel):
     Settings = Settings
 
     def play_round(self, state: State, now: Round, clients: Clients) -> State:
         """θ = Σ(F + ε)θ_k / Σ(F + ε), for each value by itself."""
         floor = self.settings.fisher_floor
-
-        def weigh(fisher: Model, update: Model) -> Model:
-            weighed: Model = jax.tree.map(lambda weight, change: (weight + floor) * change, fisher, update)
-            return weighed
+        weigh = partial(_weighed, floor)
 
         def merge(old: np.ndarray, weighed: np.ndarray, fisher: np.ndarray) -> np.ndarray:
             return old + weighed / (fisher + floor * max(1, int(clients.answered.sum())))

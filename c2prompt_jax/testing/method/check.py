@@ -9,6 +9,7 @@ import jax
 from c2prompt_jax.base.errors import C2PromptError, unknown
 from c2prompt_jax.base.messages import audience
 from c2prompt_jax.config.resolving import method_name
+from c2prompt_jax.deployment.rehearsal import orders_of, rehearse
 from c2prompt_jax.methods import Method, registry
 from c2prompt_jax.testing.method.absence import check_dropout, check_empty_client
 from c2prompt_jax.testing.method.findings import reporting
@@ -29,6 +30,7 @@ _CHECKS: dict[str, Callable[[ToyRun], None]] = {
     "rows": check_rows,
     "empty_client": check_empty_client,
     "dropout": check_dropout,
+    "sites": lambda run: rehearse(run.engine, orders_of(run.engine, is_secure=False)),
     "learning": check_learning,
 }
 
@@ -50,7 +52,7 @@ def check_method(
         fields: Config fields by dotted name, such as `{"method.rank": 2, "train.learning_rate": 0.1}`.
         scenarios: One or several of "class_incremental", "overlapping" and "domains". Each takes up to about a minute.
         skip: Checks that the method fails by design: any of "resuming", "export", "batch_independence", "padding",
-            "micro_batches", "rows", "empty_client", "dropout" and "learning". Shapes are always checked.
+            "micro_batches", "rows", "empty_client", "dropout", "sites" and "learning". Shapes are always checked.
     """
     for name in (skipped := _listed(skip)):
         if name not in _CHECKS:

@@ -11,6 +11,7 @@ from c2prompt_jax.backbone.vit import Backbone
 from c2prompt_jax.backends.journal import Journal
 from c2prompt_jax.backends.memory import personalised
 from c2prompt_jax.backends.shapes import example_batch, one_client
+from c2prompt_jax.backends.vmap.backend import VmapBackend
 from c2prompt_jax.backends.vmap.batches import Schedule
 from c2prompt_jax.backends.vmap.device_cache import DeviceCache
 from c2prompt_jax.backends.vmap.inputs import Feed
@@ -119,11 +120,9 @@ class _RepaddedCache(DeviceCache):
 
 def _repadded(engine: Engine) -> Backend:
     experiment = engine.experiment
-    held = experiment.trained_plan, experiment.data.training_images, experiment.settings
-    return replace(
-        engine.simulated_clients(Journal()),
-        cache=_RepaddedCache(engine.frozen, engine.execution, *held, engine.features),
-    )
+    held = experiment.trained_plan, experiment.data, experiment.settings
+    cache = _RepaddedCache(engine.frozen, engine.execution, *held, engine.features)
+    return VmapBackend(cache, engine.evaluator, engine.federation, Journal())
 
 
 def _uncut(engine: Engine) -> Backend:

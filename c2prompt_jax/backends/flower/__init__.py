@@ -1,0 +1,1 @@
+"""Carries the messages of `backends.sites` on Flower. Only this folder and `deployment.apps` import it."""
