@@ -1,9 +1,10 @@
 """The `ServerApp` and the `ClientApp`. They import the engine late, since each message starts a new process."""
 
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from c2prompt_jax.base.errors import C2PromptError
 
@@ -26,13 +27,18 @@ if TYPE_CHECKING:
     from c2prompt_jax.deployment.site import Site
 
 
-def flower_apps(folder: str | os.PathLike[str]) -> tuple[ServerApp, ClientApp]:
-    """The two apps that run a config at real sites. `docs/sites.md` has the set-up.
+class Apps(NamedTuple):
+    server: ServerApp
+    client: ClientApp
+
+
+def flower_apps(folder: str | os.PathLike[str]) -> Apps:
+    """The `server` and `client` apps that run a config at real sites. `docs/sites.md` has the set-up.
 
     Args:
         folder: The Flower app's own, in which a config file that the run config names is looked for.
     """
-    return _server_app(Path(folder)), _client_app(Path(folder))
+    return Apps(_server_app(Path(folder)), _client_app(Path(folder)))
 
 
 def _server_app(folder: Path) -> ServerApp:
@@ -43,6 +49,7 @@ def _server_app(folder: Path) -> ServerApp:
         from c2prompt_jax.deployment.options import run_options, server_settings
         from c2prompt_jax.deployment.server import serve
 
+        logging.getLogger("flwr").propagate = False  # Orbax gives the root logger a handler, which would repeat it.
         try:
             options = run_options(context.run_config)
             serve(FlowerLink(grid, context, options.timeout), server_settings(folder, options), options)

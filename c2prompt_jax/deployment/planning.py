@@ -23,7 +23,7 @@ from c2prompt_jax.scenarios.plan import Plan, join
 from c2prompt_jax.scenarios.sites import site_names
 
 
-def roster_of(declarations: list[Declaration], earlier: Roster | None) -> Roster:
+def roster_of(declarations: list[Declaration], earlier: Roster | None, is_secure: bool) -> Roster:
     """A continuation trains on the collections that the `earlier` run did not have."""
     declarations = sorted(declarations, key=lambda each: natural_key(each.site))
     declared = {(each.site, each.fingerprint): each for site in declarations for each in site.collections}
@@ -36,7 +36,7 @@ def roster_of(declarations: list[Declaration], earlier: Roster | None) -> Roster
         )
     if not (new := tuple(each for key, each in declared.items() if key not in known)):
         raise C2PromptError("No site has images that the earlier run lacked. Add a folder such as phase-1, or a site.")
-    roster = Roster(random_number(), (*earlier.stages, new) if earlier else (new,), hardware)
+    roster = Roster(random_number(), (*earlier.stages, new) if earlier else (new,), hardware, is_secure)
     if (images := sum(each.images for each in roster.collections)) > MOST_IMAGES:
         raise C2PromptError(f"The sites have {images:,} images, and the limit is {MOST_IMAGES:,}.")
     return replace(roster, hardware=earlier.hardware | hardware) if earlier else roster
@@ -47,20 +47,24 @@ def declared_data(roster: Roster, stages: list[Settings]) -> DeclaredData:
     clients, labels_of = list[str](), list[np.ndarray]()
     for index, (collections, settings) in enumerate(zip(roster.stages, stages, strict=True)):
         own, labels = _catalogue(collections, settings)
+        if len(own.class_names) < (1 if index else 2) or not len(own.rows(Split.TRAIN)):
+            raise C2PromptError("Between them, the sites need labelled training images, and at least 2 classes.")
         sequel = _numbered(with_unlabelled(plan_tasks(settings, own), settings), own, clients)
         if not index:
             catalogue, plan, labels_of = own, sequel, labels
             continue
-        first_row, earlier_tasks = len(catalogue.labels), len(plan.tasks)
+        first_row, earlier = len(catalogue.labels), plan
         catalogue, relabelled = join_catalogues(catalogue, own)
         plan, labels_of = (
             plan.followed_by(sequel, first_row, relabelled),
             labels_of + [relabelled[each] for each in labels],
         )
+        held_out_name = some(filter(None, (earlier.held_out_name, plan.held_out_name))) or None
+        plan = replace(plan, held_out=join([earlier.held_out, plan.held_out]), held_out_name=held_out_name)
         if settings.privacy.is_on:  # An old image may have come back under a new class, so every class is charged.
             every_class = tuple(range(len(catalogue.class_names)))
-            later = (replace(task, classes=every_class) for task in plan.tasks[earlier_tasks:])
-            plan = replace(plan, tasks=(*plan.tasks[:earlier_tasks], *later))
+            later = (replace(task, classes=every_class) for task in plan.tasks[len(earlier.tasks) :])
+            plan = replace(plan, tasks=(*earlier.tasks, *later))
 
     collections, is_private = tuple(roster.collections), stages[-1].privacy.is_on
     fingerprint = hashlib.sha256(repr([(each.site, each.fingerprint) for each in collections]).encode()).hexdigest()
@@ -78,8 +82,6 @@ def _catalogue(collections: Sequence[Collection], settings: Settings) -> tuple[C
     """Also the label of each collection's classes. A site that names no phase starts in the first."""
     declared = [name for each in collections for name in each.class_names]
     class_names, labels = classes_of(declared, settings.data.case_sensitive, are_cells=True)
-    if len(class_names) < 2 or not any(sum(each.train) for each in collections):
-        raise C2PromptError("Between them, the sites need labelled training images, and at least 2 classes.")
     labels_of = np.split(labels, np.cumsum([len(each.class_names) for each in collections])[:-1])
     for each, own in zip(collections, labels_of, strict=True):
         if len(set(own.tolist())) < len(own):

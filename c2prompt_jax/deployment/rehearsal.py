@@ -56,7 +56,7 @@ def rehearse(engine: Engine, orders: Orders, first_round: int = 0) -> None:
         raise _reads_single_uploads()
     with skipping_server_work(), withholding():
         rounds = _rounds(engine, first_round, every_phase=orders.is_secure)
-        state = _play(server, rounds, lambda: engine.guarded(_Rehearsal(orders)))
+        state = _play(server, rounds, lambda: engine.guarded(Rehearsal(orders)))
         for predictor in [
             *(model.predictor for model in engine.mode.models_to_test(state)),
             engine.mode.personal_predictor(state),
@@ -85,7 +85,7 @@ def _play(server: Server, rounds: list[int], backend: Callable[[], Backend]) -> 
 
 
 @dataclass(frozen=True)
-class _Rehearsal:
+class Rehearsal:
     """Writes and reads the message for one site, and answers with zeros."""
 
     orders: Orders

@@ -25,17 +25,19 @@ from c2prompt_jax.backends.vmap.planner import choose_precision
 from c2prompt_jax.base.arrays import PyTree, grown, named_leaves, take
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.machine import use_compilation_cache
+from c2prompt_jax.base.names import RULE_ENTRY
 from c2prompt_jax.base.settings import Settings
 from c2prompt_jax.base.storage import local_path
 from c2prompt_jax.deployment.options import NodeOptions
 from c2prompt_jax.deployment.site_images import SiteImages
 from c2prompt_jax.deployment.terms import require_same_terms, terms_of
+from c2prompt_jax.federation.rule_memory import starts_afresh
 from c2prompt_jax.inference.scores import Predictions
 from c2prompt_jax.methods.requests import Evaluate, Reply, Request, Send
 from c2prompt_jax.runner.engine import Engine
 from c2prompt_jax.runner.experiment import Experiment
 from c2prompt_jax.scenarios.rounds import Round
-from c2prompt_jax.store.site_folder import SiteFolder
+from c2prompt_jax.store.site_folder import SiteFolder, StoredMemory
 
 _logger = logging.getLogger("c2prompt_jax")
 
@@ -54,6 +56,11 @@ class Site:
         except C2PromptError as error:
             _logger.error("%s", error)  # It may name files, which are not the server's business.
             raise C2PromptError("its images cannot be read. The site's own log says why") from error
+        if settings.privacy.is_on and self._images.has_drawn_split:
+            raise C2PromptError(
+                "the test counts of a drawn split would show its training counts, so in a private run its data must "
+                "come split, as train/ and test/. Validation images must come so too, and not by data.validation_share"
+            )
 
     def declare(self) -> Payload:
         local_path(self._node.folder, "A site's folder").mkdir(parents=True, exist_ok=True)
@@ -109,8 +116,8 @@ class _Work:
         memory = WithMemory(clients, self._memory())
         values = as_sent(request, memory.answer(request).values, self._text)
         if request.keep:
-            versions = self._text["memory"]
-            self._folder.write_memory(versions["write"], named_leaves(memory.entries), versions["needed"])
+            versions, written = self._text["memory"], StoredMemory(named_leaves(memory.entries), request.now.number)
+            self._folder.write_memory(versions["write"], written, versions["needed"])
         return values
 
     def count_hits(self) -> list[np.ndarray]:
@@ -132,7 +139,11 @@ class _Work:
         """With an axis of one client. An entry that a continuation has made larger keeps its old corner."""
         server = self._engine.server
         blank = take(server.init().clients if server.rule.memories else initial_memory(server.method), slice(1))
-        stored = self._folder.read_memory(self._text["memory"]["read"]) if "memory" in self._text else {}
+        stored, written = self._folder.read_memory(self._text["memory"]["read"] if "memory" in self._text else (0, 0))
+        rounds_since = range(written + 1, self.request.now.number + 1)
+        for name, memory in server.rule.memories.items():  # The site may have been away when the server reset it.
+            if any(starts_afresh(memory, number, number % self._engine.rounds_per_phase) for number in rounds_since):
+                stored |= named_leaves({RULE_ENTRY + name: blank[RULE_ENTRY + name]})
         leaves = [grown(stored[name], leaf) if name in stored else leaf for name, leaf in named_leaves(blank).items()]
         entries: Entries = jax.tree.unflatten(jax.tree.structure(blank), leaves)
         return entries

@@ -1,7 +1,7 @@
 """A site's images: what it declares of them, and how they become its part of the server's plan."""
 
 import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -58,6 +58,8 @@ class SiteImages:
     def __init__(self, name: str, path: str, settings: Settings) -> None:
         self._name, self._settings, self._held, self._size = name, settings, list[_Held](), 0
         self._store: Store | None = None
+        self._contents = Counter[str]()
+        self.has_drawn_split = False
         for dataset in at_site.read(path, settings.data, cache_folder(settings.runtime)):
             self._add(dataset)
 
@@ -111,6 +113,7 @@ class SiteImages:
         store = ImageStore(dataset.images, cache_folder(self._settings.runtime), settings.pixel_range)
         settings = settings if trains else replace(settings, validation_share=0.0)
         catalogue = complete_splits(dataset, store, settings, list(forms_of(self._settings)))
+        self.has_drawn_split |= bool((catalogue.splits != splits).any())
         self._held += self._by_phase(catalogue, store)
         self._store = JoinedStore(self._store, store, self._size) if self._store else store
         self._size += len(splits)
@@ -136,8 +139,10 @@ class SiteImages:
         names, centre = tuple(catalogue.class_names[label] for label in present), forms_of(self._settings)[0]
         content = [(store.digests(rows[split]).tolist(), classes.get(split, present[:0]).tolist()) for split in shown]
         sample = store.load(join([rows[split] for split in shown])[:_SAMPLED], centre, (centre.size, centre.size))
+        digest = hashlib.sha256(repr([names, content]).encode()).hexdigest()
+        self._contents[digest] += 1  # Phases may share their test images, which are all that a private run shows.
         declared = Collection(
-            *(self._name, phase, hashlib.sha256(repr([names, content]).encode()).hexdigest(), names),
+            *(self._name, phase, f"{digest}-{self._contents[digest]}", names),
             *((1,) * len(present) if is_private else train, test, validation),
             unlabelled=0 if is_private else len(rows[Split.UNLABELLED]),
             has_colour=bool((sample != sample[..., :1]).any()),

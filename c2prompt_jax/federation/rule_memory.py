@@ -27,6 +27,11 @@ def blank_means(rule: Rule, entries: Entries) -> dict[str, PyTree]:
     return {name: take(entries[name], 0) for name, memory in rule.memories.items() if memory.shares_mean}
 
 
+def starts_afresh(memory: ClientMemory, number: int, in_phase: int) -> bool:
+    """Whether entries are reset in a round: with each phase, and on falling due."""
+    return memory.is_due(number) and not (in_phase and memory.is_due(number - 1))
+
+
 @dataclass
 class RuleMemory:
     """Over one round. A client whose upload is lost keeps its old entry, so that the mean stays that of all entries."""
@@ -37,10 +42,10 @@ class RuleMemory:
     population: int  # The clients of the phase, whether they are sampled or not.
 
     def recall(self, backend: Backend, request: Minimise) -> tuple[PyTree, PyTree]:
-        """The entries and the means, for a request's `own`. They start afresh with each phase, and on falling due."""
+        """The entries and the means, for a request's `own`."""
         now, everyone = request.now, np.ones_like(request.who)
         for name, memory in self.rule.memories.items():
-            if memory.is_due(now.number) and not (now.in_phase and memory.is_due(now.number - 1)):
+            if starts_afresh(memory, now.number, now.in_phase):
                 blank = blank_entries(self.rule, request.params)
                 forget = Keep(RULE_ENTRY + name, _replaced)
                 backend.answer(_message(request, everyone, blank[name], forget))

@@ -39,6 +39,7 @@ from c2prompt_jax.store.lineage import Lineage, Pins
 Data = Arrays | Sequence[Arrays | None] | None
 
 IN_MEMORY = "arrays"
+_TEST_BATCH_AT_A_SITE = 16  # That has no test image of any task.
 _ON_UPLOADS = ("aggregator.rule", "runtime.record_uploads")
 _PER_ROUND = ("sample_share", "dropout", "scaled_clients", "broken_clients")
 
@@ -78,7 +79,7 @@ class Experiment:
             self.data.training_images.shape,
             self.mode.method.first_block,
             self.mode.method.label_token_count,
-            max(len(task.test) for task in self.data.plan.tasks),
+            max(len(task.test) for task in self.data.plan.tasks) or _TEST_BATCH_AT_A_SITE,
             *self.client_bytes,
         )
 

@@ -9,7 +9,7 @@ import re
 import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -25,19 +25,23 @@ FORMAT = 1
 Version = Sequence[int]  # The key of the run that wrote it, and its number.
 
 
+class StoredMemory(NamedTuple):
+    arrays: dict[str, np.ndarray]  # By name. There are none before the first write.
+    round: int  # In which it was written.
+
+
 class SiteFolder:
     def __init__(self, path: Path, run_key: int) -> None:
         self._path, self._run = path, path / f"{run_key:08x}"
 
-    def read_memory(self, version: Version) -> dict[str, np.ndarray]:
-        """By the arrays' names. It is empty before the first write."""
+    def read_memory(self, version: Version) -> StoredMemory:
         if not any(version):
-            return {}
-        return _read(self._memory_file(version), "its memory is missing or damaged. Restore the site's folder")[0]
+            return StoredMemory({}, 0)
+        return StoredMemory(*_read(self._memory_file(version), "its memory is missing or damaged. Restore its folder"))
 
-    def write_memory(self, version: Version, arrays: dict[str, np.ndarray], needed: Iterable[Version]) -> None:
+    def write_memory(self, version: Version, memory: StoredMemory, needed: Iterable[Version]) -> None:
         """Also deletes this run's versions that are not `needed`."""
-        _write(self._memory_file(version), arrays, None)
+        _write(self._memory_file(version), *memory)
         for file in set((self._run / "memory").glob("*.safetensors")) - set(map(self._memory_file, [version, *needed])):
             file.unlink()
 

@@ -32,6 +32,7 @@ class Workdir:
         self.path = local_path(path, "A work directory")
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.reference_checkpoints = Checkpoints(self.path / "references")
+        self.releases = Checkpoints(self.path / "releases", keep=1)  # A private round's noisy sum, at real sites.
         self.kept, self.records = (
             Checkpoints(self.path / "kept", keep=None),
             Checkpoints(self.path / "records", keep=None),

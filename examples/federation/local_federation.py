@@ -56,8 +56,7 @@ class LocalFederation:
         return self
 
     def __exit__(self, *failure):
-        for name in reversed(list(self.processes)):
-            self.stop(name)
+        self.kill(*self.processes)
 
     def register(self, name):
         """Makes a key for the site, and tells the SuperLink to admit it."""
@@ -89,15 +88,15 @@ class LocalFederation:
     def flwr(self, *arguments, **options):
         return subprocess.run(["flwr", *arguments], cwd=self.folder, env=self.environment, **options)
 
-    def stop(self, name):
-        """Ends a process and those that it has started."""
-        process = self.processes.pop(name)
-        with suppress(psutil.NoSuchProcess):
-            family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-            process.terminate()
-            for survivor in psutil.wait_procs(family, timeout=5)[1]:
-                survivor.kill()
-        process.wait()
+    def kill(self, *names):
+        """Ends processes and those that they have started. A run loses no more than the round that it was in."""
+        for process in map(self.processes.pop, names):
+            if process.poll() is None:
+                parent = psutil.Process(process.pid)
+                for member in [parent, *parent.children(recursive=True)]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+            process.wait()
 
     def log(self, name):
         return (self.folder / f"{name}.log").read_text()

@@ -115,7 +115,7 @@ class Sites:
     def _answer(self, node, name, message):
         paths = {"data": str(self.images / name), "folder": str(self.memory / name), "set": "runtime.quiet=true"}
         context = Context(7, node, paths | self.node_config.get(name, {}), self._states[node], self._run_config)
-        return c2.flower_apps(APP)[1](message, context)
+        return c2.flower_apps(APP).client(message, context)
 
 
 def refusal(message):

@@ -9,7 +9,7 @@ import numpy as np
 from c2prompt_jax.base.errors import C2PromptError
 
 LARGEST_DIGIT = 2**29
-_UNITS = 2.0 ** np.array([15, -15, -45])
+_UNITS = 2.0 ** np.array([8, -22, -52])
 
 
 def to_digits(values: np.ndarray) -> np.ndarray:

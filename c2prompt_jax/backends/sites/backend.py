@@ -16,7 +16,7 @@ from c2prompt_jax.backends.sites.directory import Directory
 from c2prompt_jax.backends.sites.encoding import encode
 from c2prompt_jax.backends.sites.link import Failure, Kind, Payload
 from c2prompt_jax.backends.sites.orders import Order, Orders
-from c2prompt_jax.backends.sites.parts import Part
+from c2prompt_jax.backends.sites.parts import Checksums, Part
 from c2prompt_jax.backends.sites.replies import BadReplyError
 from c2prompt_jax.backends.sites.versions import Versions
 from c2prompt_jax.base.arrays import PyTree
@@ -30,7 +30,6 @@ class Attendance:
     """Of one round, or of one test."""
 
     absent: dict[int, str] = field(default_factory=dict)  # The reason, by site.
-    answers: int = 0
     bytes_up: int = 0  # Of the arrays in the messages.
     bytes_down: int = 0
 
@@ -119,13 +118,13 @@ class SitesBackend:
 
     def _dispatches(self, request: Request, sites: list[int], options: dict[str, Any]) -> dict[int, _Dispatch]:
         """By node, for those of `sites` that have not failed in this round."""
-        dispatches = {}
+        dispatches, checksums = {}, Checksums()
         for site in sites:
             if (node := self.directory.nodes.get(self.data.site_names[site])) is None:
                 self.attendance.absent.setdefault(site, _NOT_CONNECTED)
             if node is None or site in self.attendance.absent:
                 continue
-            part = Part(site, self.orders.names, self._filed[request.now.phase, site])
+            part = Part(site, self.orders.names, self._filed[request.now.phase, site], checksums)
             text, arrays = encode(part.of(request), self.orders.names)
             text |= {"terms": self.directory.terms, "briefing": self.data.briefing(site), **options}
             if site < self.data.plan.clients:
@@ -147,7 +146,6 @@ class SitesBackend:
                 yield dispatches[node], reply
 
     def _accept(self, request: Request, dispatch: _Dispatch) -> None:
-        self.attendance.answers += 1
         self._filed[request.now.phase, dispatch.site] = frozenset(dispatch.digests)
         if request.keep:
             self.versions.adopt(dispatch.site, dispatch.payload.text["memory"])

@@ -40,6 +40,7 @@ class Directory:
     link: Link
     terms: dict[str, Any]
     nodes: dict[str, int] = field(default_factory=dict)  # By site.
+    failed: set[int] = field(default_factory=set)  # Nodes that gave no declaration.
 
     def enrol(self, count: int, patience: float) -> list[Declaration]:
         """Before the first round, when every site that is connected must be able to take part."""
@@ -60,14 +61,19 @@ class Directory:
         return list(declarations.values())
 
     def look_for(self, sites: Iterable[str], patience: float = 0.0) -> None:
-        """Forgets the nodes that have gone. If any of `sites` then has none, asks the unknown nodes who they are."""
+        """Forgets the nodes that have gone. If any of `sites` then has none, asks the unknown nodes who they are.
+
+        A node that hangs would cost a timeout each time, so one that has failed is asked again only with `patience`.
+        """
         sites = set(sites)
         connected = self.link.nodes(len(sites), patience)
         self.nodes = {site: node for site, node in self.nodes.items() if node in connected}
         if sites <= self.nodes.keys():
             return
-        for node, found in self._declarations(set(connected) - set(self.nodes.values())).items():
+        unknown = set(connected) - set(self.nodes.values()) - (set() if patience else self.failed)
+        for node, found in self._declarations(unknown).items():
             if isinstance(found, Failure):
+                self.failed.add(node)
                 note(f"Node {node} cannot take part: {found.reason}.")
             elif self.nodes.setdefault(found.site, node) == node and found.site not in sites:
                 note(f"Site {found.site} is not in this run's plan. It can join a run that continues this one.")

@@ -53,6 +53,11 @@ def in_32_bits(array: Any) -> np.ndarray:
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
 
 
+def address_of(array: np.ndarray) -> tuple[Any, ...]:
+    """The same for two views of the same values. Keep the array too, or another may take its place."""
+    return array.ctypes.data, array.shape, array.strides, array.dtype
+
+
 class _Encoder:
     def __init__(self, names: Names) -> None:
         self._names, self.arrays = names, list[np.ndarray]()
@@ -90,9 +95,8 @@ class _Encoder:
         """An array that a request holds twice is sent once."""
         if array.dtype.kind not in "biuf":
             raise C2PromptError(f"An array of {array.dtype} cannot be sent to a real site. Give it as float32.")
-        place = array.ctypes.data, array.shape, array.strides, array.dtype
-        if place not in self._indices:
-            self._indices[place] = len(self.arrays), array  # Held, so that no other array takes its address.
+        if (place := address_of(array)) not in self._indices:
+            self._indices[place] = len(self.arrays), array
             self.arrays.append(in_32_bits(array))
         return self._indices[place][0]
 

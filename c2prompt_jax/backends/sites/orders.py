@@ -11,7 +11,7 @@ from c2prompt_jax.backends.shapes import ShapesBackend
 from c2prompt_jax.backends.sites import sums
 from c2prompt_jax.backends.sites.names import Names
 from c2prompt_jax.backends.sites.replies import of_first_client
-from c2prompt_jax.base.arrays import PyTree
+from c2prompt_jax.base.arrays import PyTree, in_float64
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.methods.context import Federation
 from c2prompt_jax.methods.objective import Objective, Wrapped
@@ -58,7 +58,7 @@ def as_sent(request: Request, values: PyTree, options: dict[str, Any]) -> PyTree
         )
     values = of_first_client(request, values)
     if not isinstance(request, Minimise):
-        return values
+        return in_float64(values) if isinstance(request, Pool) else values  # A pool's counts are floats too.
     tally, losses = values.tally if options["sends_tally"] else None, values.losses if options["sends_losses"] else None
     return values._replace(tally=tally, losses=losses)
 

@@ -3,14 +3,14 @@
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from c2prompt_jax.backbone.vit import Backbone
-from c2prompt_jax.backends.sites.encoding import decode, encode
+from c2prompt_jax.backends.sites.encoding import address_of, decode, encode
 from c2prompt_jax.backends.sites.link import Payload
 from c2prompt_jax.backends.sites.names import Names
 from c2prompt_jax.base.arrays import PyTree, take
@@ -34,6 +34,24 @@ class ForPhase:
     value: PyTree
 
 
+class Checksums:
+    """Over one request, in which many sites get the same arrays."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Any, ...], tuple[bytes, np.ndarray]] = {}
+
+    def of(self, payload: Payload) -> str:
+        return hashlib.sha256(json.dumps(payload.text).encode() + b"".join(map(self._of, payload.arrays))).hexdigest()
+
+    def _of(self, array: np.ndarray) -> bytes:
+        if (place := address_of(array)) not in self._known:
+            self._known[place] = (
+                hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).digest(),
+                array,
+            )
+        return self._known[place][0]
+
+
 @dataclass
 class Part:
     """Cuts a request down to one client, who is then client 0 of one.
@@ -46,6 +64,7 @@ class Part:
     client: int
     names: Names
     filed: frozenset[str] = frozenset()
+    checksums: Checksums = field(default_factory=Checksums)
 
     def __post_init__(self) -> None:
         self.digests = set(self.filed)
@@ -73,7 +92,7 @@ class Part:
             table = jax.tree.map(np.asarray, leaf.table)
             return NeededRows(table if needed.all() else take(table, needed), needed)
         if isinstance(leaf, PerPhase):
-            digest = _digest(encode(value := self._cut(leaf.value, own), self.names))
+            digest = self.checksums.of(encode(value := self._cut(leaf.value, own), self.names))
             self.digests.add(digest)
             return ForPhase(digest, None if digest in self.filed else (value,))
         if isinstance(leaf, AtClient):  # A backbone crosses by its name. Anything else has to be sent after all.
@@ -112,10 +131,3 @@ def _among_zeros(rows: np.ndarray, needed: np.ndarray) -> np.ndarray:
     table = np.zeros((len(needed), *rows.shape[1:]), rows.dtype)
     table[needed] = rows
     return table
-
-
-def _digest(payload: Payload) -> str:
-    digest = hashlib.sha256(json.dumps(payload.text).encode())
-    for array in payload.arrays:
-        digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
-    return digest.hexdigest()

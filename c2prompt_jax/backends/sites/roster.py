@@ -48,11 +48,12 @@ class Roster:
     key: int  # Drawn for each run. The sites keep its files under that number.
     stages: tuple[tuple[Collection, ...], ...]  # Those of the runs that this one continues, and then its own.
     hardware: dict[str, str]  # By site.
+    secure_aggregation: bool
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Roster":
         stages = tuple(tuple(map(Collection.parse, stage)) for stage in stored["stages"])
-        return cls(stored["key"], stages, stored["hardware"])
+        return cls(stored["key"], stages, stored["hardware"], stored["secure_aggregation"])
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -49,6 +49,8 @@ def _read_one(path: Path, phase: int | None, settings: DataSettings, cache: Path
         if (found := _of_at_most_one_class(open_files(path, cache))) is None:
             raise
         listing = found
+    if {split_named(name.partition("/")[0]) for name in listing.names} == {Split.TEST}:  # Not a mere wrapper.
+        listing = replace(listing, splits=[Split.TEST] * len(listing.names))
     count = len(listing.names)
     listing = replace(listing, clients=["here"] * count, phases=listing.phases if phase is None else [phase] * count)
     if not any(listing.labels):

@@ -70,7 +70,8 @@ class Released(Method):
 
     def train(self, state: State, now: Round, clients: Clients) -> tuple[State, Uploads]:
         exponent = self.settings.round_exponents[min(now.in_phase, len(self.settings.round_exponents) - 1)]
-        state = replace(state, relations=relations.positional_task_relations(state.signatures, state.covered, exponent))
+        positional = relations.positional_task_relations(state.signatures, state.covered, exponent)
+        state = self._slots.with_relations(state, now, positional)
         uploads = self._slots.train(state, now, clients, self._compensation.label_tokens)
         return state, uploads._replace(class_statistics=state.class_moments if self.settings.lcdc else None)
 

@@ -93,13 +93,18 @@ class RelatedSlots:
 
     def start_phase(self, state: State, now: Round, clients: Clients) -> State:
         """Adds the new tasks' slots, and works out the relations between tasks and between classes."""
-        now = self._by_slot(now)
-        state = replace(state, pool=with_new_slots(state.pool, self.federation, now))
-        state = self._renew_signatures(state, now, clients, "signatures", now.active, now.started)
+        slots = self._by_slot(now)
+        state = replace(state, pool=with_new_slots(state.pool, self.federation, slots))
+        state = self._renew_signatures(state, slots, clients, "signatures", slots.active, slots.started)
         exponent, keep = self.settings.relation_exponent, self.settings.top_classes
-        nearest, _ = relations.class_relations(state.signatures, state.covered, now.holding_ids, exponent, keep)
+        nearest, _ = relations.class_relations(state.signatures, state.covered, slots.holding_ids, exponent, keep)
         task_relations = relations.task_relations(state.signatures, state.covered, exponent)
-        return replace(state, relations=task_relations, self_relation=nearest[..., 0])
+        return self.with_relations(replace(state, self_relation=nearest[..., 0]), now, task_relations)
+
+    def with_relations(self, state: State, now: Round, task_relations: Array) -> State:
+        """A slot whose signature never arrived is related to itself alone."""
+        unsigned = self._by_slot(now).started & ~state.covered.any(1)
+        return replace(state, relations=jnp.where(unsigned[:, None], jnp.eye(len(unsigned)), task_relations))
 
     def train(self, state: SlotState, now: Round, clients: Clients, tokens: LabelTokens | None = None) -> Uploads:
         settings, recipe, now = self.settings, Recipe.of(self.federation.train), self._by_slot(now)
@@ -162,6 +167,7 @@ class RelatedSlots:
         """Of the clients `who`, over the given slots."""
         mixed = mix_slots(state.trained_relations, {name: state.pool[name] for name in ("K", "A")})
         sums = clients.sum(purpose, Partial(_sum_coefficients, Rows(mixed, slots)), who=who)
+        who = who & clients.answered
         signatures = sums * slots[:, None] / np.maximum(now.class_counts, 1, dtype=np.float32)[..., None, None, None]
         cleared = put_rows(state.signatures, now.holding_ids, np.zeros_like(signatures), who)
         return replace(
