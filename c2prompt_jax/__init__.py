@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from c2prompt_jax.base.errors import C2PromptError
     from c2prompt_jax.config import base_config, fast, get_config
     from c2prompt_jax.data.own.arrays import Arrays
-    from c2prompt_jax.deployment.apps import flower_apps
+    from c2prompt_jax.deployment import flower_apps
     from c2prompt_jax.federation.state import RunState
     from c2prompt_jax.inference.model import Model
     from c2prompt_jax.runner.audit import Attack, audit
@@ -73,7 +73,7 @@ _HOMES = {
     "RoundLog": "runner.engine",
     "RunState": "federation.state",
     "Simulation": "runner.simulation",
-    "flower_apps": "deployment.apps",
+    "flower_apps": "deployment",
     "fork": "runner.run",
     "base_config": "config",
     "check": "testing.machine_check",

@@ -1,47 +1,28 @@
 """The `ServerApp` and the `ClientApp`. They import the engine late, since each message starts a new process."""
 
 import logging
-import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from c2prompt_jax.base.errors import C2PromptError
-
-try:
-    from flwr.app import Context, Error, Message
-    from flwr.client.mod import secaggplus_mod
-    from flwr.clientapp import ClientApp
-    from flwr.common.constant import ErrorCode
-    from flwr.serverapp import Grid, ServerApp
-    from flwr.supercore.exit import ExitCode, flwr_exit
-except ImportError as error:
-    raise C2PromptError("Real sites need Flower: pip install 'c2prompt_jax[flower]'") from error
+from flwr.app import Context, Error, Message
+from flwr.client.mod import secaggplus_mod
+from flwr.clientapp import ClientApp
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid, ServerApp
+from flwr.supercore.exit import ExitCode, flwr_exit
 
 from c2prompt_jax.backends.flower import messages, secure_sum
 from c2prompt_jax.backends.flower.link import FlowerLink
 from c2prompt_jax.backends.sites.link import Payload
+from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.messages import audience
 
 if TYPE_CHECKING:
     from c2prompt_jax.deployment.site import Site
 
 
-class Apps(NamedTuple):
-    server: ServerApp
-    client: ClientApp
-
-
-def flower_apps(folder: str | os.PathLike[str]) -> Apps:
-    """The `server` and `client` apps that run a config at real sites. `docs/sites.md` has the set-up.
-
-    Args:
-        folder: The Flower app's own, in which a config file that the run config names is looked for.
-    """
-    return Apps(_server_app(Path(folder)), _client_app(Path(folder)))
-
-
-def _server_app(folder: Path) -> ServerApp:
+def server_app(folder: Path) -> ServerApp:
     app = ServerApp()
 
     @app.main()
@@ -60,7 +41,7 @@ def _server_app(folder: Path) -> ServerApp:
     return app
 
 
-def _client_app(folder: Path) -> ClientApp:
+def client_app(folder: Path) -> ClientApp:
     app = ClientApp(mods=[_explaining_refusals])
 
     def site(payload: Payload, context: Context) -> "Site":

@@ -26,7 +26,7 @@ class RunOptions:
 
     config: str = ""
     workdir: str = ""
-    sites: Count = 2
+    sites: Count = 3
     timeout: Positive = 3600.0
     secure_aggregation: bool = False
     set: str = ""

@@ -49,8 +49,8 @@ def orders_of(engine: Engine, is_secure: bool) -> Orders:
     return Orders(engine.federation, names, server.init().clients, server.rule.reads_histograms, is_secure)
 
 
-def rehearse(engine: Engine, orders: Orders, first_round: int = 0) -> None:
-    """Raises what the run would raise on some later day."""
+def rehearse(engine: Engine, orders: Orders, first_round: int = 0) -> Orders:
+    """Raises what the run would raise on some later day. The result has the weighting that secure aggregation needs."""
     server = replace(engine.server, with_memory=MemoryAtSites)
     if orders.is_secure and (server.rule.compares_uploads or server.rule.memories):
         raise _reads_single_uploads()
@@ -63,7 +63,13 @@ def rehearse(engine: Engine, orders: Orders, first_round: int = 0) -> None:
         ]:
             decode(encode(predictor, orders.names), orders.names)
         if orders.is_secure and not engine.federation.is_private:
-            _require_same_under_means(server, orders, rounds[:3])
+            return _with_matching_means(server, orders, rounds[:3])
+    return orders
+
+
+def check_sendable(engine: Engine) -> None:
+    """For `check_method`, on a simulation."""
+    rehearse(engine, orders_of(engine, is_secure=False))
 
 
 def _rounds(engine: Engine, first: int, every_phase: bool) -> list[int]:
@@ -112,14 +118,14 @@ class _RandomTraining:
         order = self.orders.of(request)
         if not (isinstance(request, Minimise) and order.is_secure and request.who.any()) or is_averaged(request):
             return Reply(order.blank, request.who)
-        random, federation = np.random.RandomState(request.now.number), self.orders.federation
-        shares = {client: sums.Share.of(request, federation, client) for client in np.flatnonzero(request.who).tolist()}
+        random, shares = np.random.RandomState(request.now.number), self.orders.shares(request)
         params = jax.tree.map(np.array, order.blank.params)
         for client, share in shares.items():
-            own = take(params, client)
-            for leaf, is_head in zip(*map(jax.tree.leaves, (params, sums.head_leaves(own, share))), strict=True):
+            in_use = self.orders.federation.class_mask[request.now.task_ids[client]]
+            heads = sums.head_leaves(take(params, client), share)
+            for leaf, is_head in zip(*map(jax.tree.leaves, (params, heads)), strict=True):
                 step = random.normal(size=leaf.shape[1:])
-                leaf[client] += (step.T * share.in_use).T if is_head else step
+                leaf[client] += (step.T * in_use).T if is_head else step
         trained = Trained(params, order.blank.tally, jax.numpy.asarray(random.uniform(size=len(request.who))))
         if not self.as_mean:
             return Reply(trained, request.who)
@@ -129,16 +135,18 @@ class _RandomTraining:
         )
 
 
-def _require_same_under_means(server: Server, orders: Orders, rounds: list[int]) -> None:
-    """Whatever a method or a rule does with its uploads, it must come out the same from their mean alone."""
+def _with_matching_means(server: Server, orders: Orders, rounds: list[int]) -> Orders:
+    """Whatever a method or a rule does with its uploads, it must come out the same from one of their means alone."""
 
-    def outcome(as_mean: bool) -> list[PyTree]:
-        state = _play(server, rounds, lambda: _RandomTraining(orders, as_mean))
+    def outcome(tried: Orders, as_mean: bool) -> list[PyTree]:
+        state = _play(server, rounds, lambda: _RandomTraining(tried, as_mean))
         return jax.tree.leaves((state.method, state.rule))
 
-    for plain, from_mean in zip(outcome(False), outcome(True), strict=True):
-        if not np.allclose(from_mean, plain, rtol=0, atol=1e-3 * np.abs(plain).max(initial=0)):
-            raise _reads_single_uploads()
+    for tried in (replace(orders, weighting=weighting) for weighting in sums.WEIGHTINGS):
+        pairs = zip(outcome(tried, as_mean=False), outcome(tried, as_mean=True), strict=True)
+        if all(np.allclose(mean, plain, rtol=0, atol=1e-3 * np.abs(plain).max(initial=0)) for plain, mean in pairs):
+            return tried
+    raise _reads_single_uploads()
 
 
 def _reads_single_uploads() -> C2PromptError:

@@ -85,12 +85,9 @@ class SitesEngine(Engine):
     ) -> None:
         super().__init__(experiment, origin)
         assert isinstance(experiment.data, DeclaredData)
-        self._data, self._options, orders = (
-            experiment.data,
-            options,
-            rehearsal.orders_of(self, options.secure_aggregation),
-        )
-        rehearsal.rehearse(self, orders, experiment.lineage.origin["round"] if experiment.lineage.origin else 0)
+        self._data, self._options = experiment.data, options
+        first_round = experiment.lineage.origin["round"] if experiment.lineage.origin else 0
+        orders = rehearsal.rehearse(self, rehearsal.orders_of(self, options.secure_aggregation), first_round)
         tests = experiment.settings.evaluation.test
         self._sites = SitesBackend(directory, self._data, orders, Versions(self._data.roster.key), tests)
 

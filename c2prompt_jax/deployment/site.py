@@ -77,12 +77,12 @@ class Site:
             raise C2PromptError("the server asked for its own values, though secure aggregation is on")
         by_step = journal.losses[0] if journal.losses and self._message.text["sends_losses"] else {}
         losses = {name: steps for name, steps in by_step.items() if isinstance(steps, list) and name != "loss"}
-        return Payload({"losses": losses}, replies.pack(values, work.share.classes))
+        return Payload({"losses": losses}, replies.pack(values, work.classes))
 
     def add(self) -> np.ndarray:
         """Its terms of a secure sum."""
-        work = self._receive()
-        return sums.as_vector(sums.terms_of(work.request, work.answer(Journal()), work.share))
+        work, share = self._receive(), sums.Share(*self._message.text["share"])
+        return sums.as_vector(sums.terms_of(work.request, work.answer(Journal()), share))
 
     def test(self) -> Payload:
         return Payload({}, self._receive().count_hits())
@@ -108,7 +108,7 @@ class _Work:
         self.request: Request = (
             request if isinstance(request, Evaluate) else completed(request, names, partial(folder.filed, now.phase))
         )
-        self.share = sums.Share.of(self.request, engine.federation, 0)._replace(images=message.text.get("images", 0))
+        self.classes = engine.federation.task_classes[now.task_ids[0]]
 
     def answer(self, journal: Journal) -> PyTree:
         engine, request = self._engine, self.request

@@ -32,6 +32,7 @@ MANIFEST = _MODEL | _keys(
     data=_keys("fingerprint"),
     aggregator=_CODE,
     lineage=_AddedLater(_keys("configs fingerprint origin")),
+    sites=_AddedLater(_keys("key stages hardware secure_aggregation")),
 )
 EXPORT = _MODEL | _keys("rounds_done checksum")
 RESULTS = _SPLIT | _keys(

@@ -53,7 +53,8 @@ def _bars(benchmark: Benchmark) -> Plot:
     rows = benchmark.shown
     figure, axes = one_panel(f"{benchmark.average_name}, {benchmark.task_wording} (%)", "", 0.9 + 0.45 * len(rows))
     for index, row in enumerate(rows):
-        values = np.array(list(row.values("avg").values()))
+        if not len(values := np.array(list(row.values("avg").values()))):  # A site missed the last test.
+            continue
         error = _spread(values) if len(values) > 1 else None
         bars = axes.barh(index, values.mean(), 0.6, xerr=error, color=line_style(index)["color"], capsize=3)
         axes.bar_label(bars, fmt="%.1f", padding=3)

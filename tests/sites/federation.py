@@ -138,6 +138,7 @@ def assert_same_training(found, expected, tolerance=1e-3):
     ):
         one, other = (np.asarray(leaf, float) - np.asarray(first, float) for leaf in (one, other))
         allowed = tolerance * np.abs(other).max(initial=0) + 1e-6 * np.abs(np.asarray(first, float)).max(initial=0)
+        allowed = max(allowed, 1e-12)  # The Fisher information of a key's bias is nothing but rounding.
         assert np.abs(one - other).max(initial=0) <= allowed, (path, np.abs(one - other).max(), allowed)
 
 

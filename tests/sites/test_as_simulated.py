@@ -17,6 +17,7 @@ from tests.sites.federation import (
     simulate,
     write_sites,
 )
+from tests.toys import ROOT
 
 SHARED = {"scenario.name": "class_incremental"}
 CROPS = {"train.augment": "crop", "train.fixed_crops": 3}
@@ -33,7 +34,8 @@ CASES = [
     pytest.param("config.py:ewc", SHARED, id="ewc", marks=slow),
 ]
 if os.environ.get("C2PROMPT_TEST_EVERY_METHOD"):
-    CASES += [(f"config.py:{name}", {}) for name in c2.methods.NAMES if name not in ("kd3a", "fade")]
+    # The first two need a site without labels. TARGET's generator amplifies rounding, between simulations too.
+    CASES += [(f"config.py:{name}", {}) for name in c2.methods.NAMES if name not in ("kd3a", "fade", "target")]
 
 
 @pytest.mark.parametrize(("config", "fields"), CASES)
@@ -129,3 +131,12 @@ def test_the_work_directory_is_an_ordinary_one_and_needs_no_image(tmp_path):
     assert not list((tmp_path / "run").glob("predictions*"))
     with pytest.raises(c2.C2PromptError, match="trained at real sites"):
         c2.audit(tmp_path / "run")
+
+
+def test_a_stored_run_of_format_3_opens_and_needs_no_site_to_show_its_results(tmp_path):
+    shutil.unpack_archive(ROOT / "tests/samples/sites-format-3.tar.xz", tmp_path)
+    (tmp_path / "run/results.json").unlink()
+    result = Sites(tmp_path / "run", tmp_path, names=["nobody"]).run(tmp_path / "run", "config.py:ncm", SHARED)
+    assert result.report["sites"]["names"] == ["a", "b", "c"]
+    model = c2.load(tmp_path / "run")
+    assert model.class_names[model.predict(np.full((1, 8, 8, 3), (160, 90, 90), np.uint8))[0]] == "red"

@@ -19,7 +19,7 @@ def stage_of(message):
     ("method", "fields"),
     [
         ("ridge", {}),
-        ("linear", SHARED | {"aggregator.rule": "fedavg"}),
+        ("linear", SHARED),
         pytest.param("fed_lora", {}, marks=pytest.mark.slow),  # The sites' heads have different classes.
         pytest.param("fisher_avg", SHARED, marks=pytest.mark.slow),
     ],

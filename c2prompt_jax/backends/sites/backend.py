@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -101,8 +101,10 @@ class SitesBackend:
     def _secure_sum(self, request: Request, order: Order, dispatches: dict[int, _Dispatch]) -> PyTree:
         if not dispatches:
             return order.blank
-        shares = {each.site: sums.Share.of(request, self.orders.federation, each.site) for each in dispatches.values()}
+        shares = self.orders.shares(replace(request, who=self._present(request.who)))
         like = sums.terms_of(request, order.like, next(iter(shares.values())))
+        for dispatch in dispatches.values():
+            dispatch.payload.text["share"] = shares[dispatch.site]
         payloads = {node: each.payload for node, each in dispatches.items()}
         total = self.directory.link.add_securely(payloads, len(sums.as_vector(like)))
         for node, dispatch in dispatches.items():
@@ -129,7 +131,6 @@ class SitesBackend:
             text |= {"terms": self.directory.terms, "briefing": self.data.briefing(site), **options}
             if site < self.data.plan.clients:
                 text["memory"] = self.versions.instructions(site)
-                text["images"] = 0 if self.data.is_private else int(request.now.images[site])
             dispatches[node] = _Dispatch(site, Payload(text, arrays), part.digests)
             self.attendance.bytes_down += dispatches[node].payload.array_bytes
         return dispatches

@@ -33,6 +33,11 @@ class Orders:
     blank_memory: Entries  # As clients start. It gives only shapes.
     reads_histograms: bool
     is_secure: bool
+    weighting: sums.Weighting = sums.WEIGHTINGS[0]
+
+    def shares(self, request: Request) -> dict[int, sums.Share]:
+        clients = np.flatnonzero(request.who).tolist()
+        return {client: sums.Share.of(request, self.federation, client, self.weighting) for client in clients}
 
     def of(self, request: Request) -> Order:
         """Refuses a request whose answer a real server may not have."""

@@ -4,7 +4,7 @@ Local training whose results a rule expects by client becomes their mean by imag
 that. A row of the head is averaged over the sites whose tasks have its class.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,19 +17,37 @@ from c2prompt_jax.methods.context import Federation
 from c2prompt_jax.methods.requests import Minimise, Pool, Request, Trained, is_averaged
 
 
+class Weighting(NamedTuple):
+    """How a method averages its heads."""
+
+    by_class_images: bool  # Whether a row counts by the client's images of its class, or else by all its images.
+    trains_only_a_head: bool
+
+
+WEIGHTINGS = Weighting(False, False), Weighting(True, False), Weighting(True, True)
+
+
 class Share(NamedTuple):
-    """What one client's trained model counts for in the mean."""
+    """What one client's trained model counts for in the mean. It travels as JSON."""
 
     images: int
-    classes: np.ndarray  # [Y]
-    in_use: np.ndarray  # [Y]
+    classes: list[int]  # [Y]
+    row_weights: list[int]  # [Y]
     class_count: int
+    trains_only_a_head: bool
 
     @classmethod
-    def of(cls, request: Request, federation: Federation, client: int) -> "Share":
-        task = request.now.task_ids[client]
-        rows = federation.task_classes[task], federation.class_mask[task]
-        return cls(int(request.now.images[client]), *rows, federation.class_count)
+    def of(cls, request: Request, federation: Federation, client: int, weighting: Weighting) -> "Share":
+        task, images = request.now.task_ids[client], int(request.now.images[client])
+        rows = request.now.class_counts[client] if weighting.by_class_images else images * federation.class_mask[task]
+        classes = federation.task_classes[task].tolist()
+        return cls(images, classes, rows.tolist(), federation.class_count, weighting.trains_only_a_head)
+
+    def by_real_class(self, rows: np.ndarray) -> np.ndarray:
+        """Weighted, from [Y, ...] to [C, ...]."""
+        weighted = np.zeros((self.class_count, *rows.shape[1:]), np.float32)
+        np.add.at(weighted, self.classes, (rows.T * np.array(self.row_weights, np.float32)).T)
+        return weighted
 
 
 def require_only_sums(request: Request, values: PyTree, is_private: bool) -> None:
@@ -56,11 +74,7 @@ def terms_of(request: Request, values: PyTree, share: Share) -> PyTree:
         return values.params, values.tally
 
     def weighted(is_head: bool, leaf: np.ndarray) -> np.ndarray:
-        if not is_head:
-            return share.images * leaf
-        by_class = np.zeros((share.class_count, *leaf.shape[1:]), leaf.dtype)
-        by_class[share.classes[share.in_use]] = share.images * leaf[share.in_use]
-        return by_class
+        return share.by_real_class(leaf) if is_head else share.images * leaf
 
     return jax.tree.map(weighted, head_leaves(values.params, share), values.params)
 
@@ -82,31 +96,31 @@ def reply_from(request: Request, blank: PyTree, total: PyTree, shares: dict[int,
     if is_averaged(request):
         params, tally = jax.tree.map(_in_type_of, (blank.params, blank.tally), total)
         return Trained(params, tally, blank.losses)
-    first = next(iter(shares.values()))
-    images, of_class = sum(share.images for share in shares.values()), np.zeros(first.class_count)
-    for share in shares.values():
-        of_class[share.classes[share.in_use]] += share.images
+    images = sum(share.images for share in shares.values())
+    of_class = np.sum([share.by_real_class(np.ones(len(share.classes))) for share in shares.values()], 0)
 
     def spread(is_head: bool, start: np.ndarray, summed: np.ndarray) -> np.ndarray:
         by_client = np.array(start)
         for client, share in shares.items():
             if is_head:
-                classes = share.classes[share.in_use]
-                by_client[client, share.in_use] = (summed[classes].T / of_class[classes]).T
+                classes = np.array(share.classes)[counted := np.array(share.row_weights) > 0]
+                by_client[client, counted] = (summed[classes].T / of_class[classes]).T
             else:
                 by_client[client] = summed / images
         return by_client
 
-    heads = head_leaves(take(blank.params, 0), first)
+    heads = head_leaves(take(blank.params, 0), next(iter(shares.values())))
     return blank._replace(params=jax.tree.map(spread, heads, blank.params, total))
 
 
 def head_leaves(params: PyTree, share: Share) -> PyTree:
-    """For each leaf of one client's params, whether it has a row for each class of the task."""
-    marks = jax.tree.map(lambda leaf: False, params)
-    if has_prompts_and_head(params):
-        marks["head"] = jax.tree.map(lambda leaf: np.shape(leaf)[:1] == share.classes.shape, params["head"])
-    return marks
+    """For each leaf of one client's params, whether it is a head's, with a row for each class of the task."""
+
+    def is_head(path: tuple[Any, ...], leaf: np.ndarray) -> bool:
+        under_head = has_prompts_and_head(params) and path[0].key == "head"
+        return (under_head or share.trains_only_a_head) and np.shape(leaf)[:1] == (len(share.classes),)
+
+    return jax.tree.map_with_path(is_head, params)
 
 
 def _in_type_of(like: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import jax
 from c2prompt_jax.base.errors import C2PromptError, unknown
 from c2prompt_jax.base.messages import audience
 from c2prompt_jax.config.resolving import method_name
-from c2prompt_jax.deployment.rehearsal import orders_of, rehearse
+from c2prompt_jax.deployment.rehearsal import check_sendable
 from c2prompt_jax.methods import Method, registry
 from c2prompt_jax.testing.method.absence import check_dropout, check_empty_client
 from c2prompt_jax.testing.method.findings import reporting
@@ -30,7 +30,7 @@ _CHECKS: dict[str, Callable[[ToyRun], None]] = {
     "rows": check_rows,
     "empty_client": check_empty_client,
     "dropout": check_dropout,
-    "sites": lambda run: rehearse(run.engine, orders_of(run.engine, is_secure=False)),
+    "sites": lambda run: check_sendable(run.engine),
     "learning": check_learning,
 }
 
