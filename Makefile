@@ -2,10 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
 BIN := $(VENV)/bin
-comma := ,
-TEST_STAMP := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
+TEST_STAMP := $(VENV)/.installed-$(EXTRAS)
 
-.PHONY: demo federation test test-all lint benchmark
+.PHONY: demo federation docs test test-all lint benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/python launch.py --config=configs/quickstart.py
@@ -18,6 +17,9 @@ test: $(TEST_STAMP)
 
 test-all: $(TEST_STAMP)
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/python -m mkdocs build --strict
 
 lint: $(TEST_STAMP)
 	$(BIN)/ruff check .
@@ -33,12 +35,8 @@ $(VENV)/.installed: pyproject.toml requirements.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e .
 	touch $@
 
-$(VENV)/.installed-flower: pyproject.toml requirements.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e '.[flower]'
-	touch $@ $(VENV)/.installed
-
-$(TEST_STAMP): pyproject.toml requirements.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e '.[$(EXTRAS)]'
+$(VENV)/.installed-%: pyproject.toml requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e '.[$*]'
 	touch $@ $(VENV)/.installed
 
 # Uses the environment that you are in, since that has the JAX for your accelerator.

@@ -25,13 +25,15 @@ PAGES = [Path(__file__).parent.with_name("docs") / name for name in ("results.md
 
 def report(folder, tables, *baseline):
     with tempfile.TemporaryDirectory() as output:
-        made = c2.report(RESULTS / folder, output=output, baseline=" ".join(baseline) or None)
+        made = c2.report(RESULTS / folder, output=output, baseline=" ".join(baseline) or None, display_names=False)
         return made.tables("markdown", tables.split(","))
 
 
 def weights(folder):
     rows = []
-    for row in (row for benchmark in benchmarks_of(find_runs([RESULTS / folder])) for row in benchmark.rows):
+    for row in (
+        row for benchmark in benchmarks_of(find_runs([RESULTS / folder]), display_names=False) for row in benchmark.rows
+    ):
         rounds = [entry["diagnostics"] for run in row.runs.values() for entry in run.results["rounds"]]
         if all(rounds):
             own, within = (
@@ -76,7 +78,10 @@ SCORES = {
 
 def gains(folder, scores, *baseline):
     """One table for a sweep. The first score is compared with that of the `baseline`, or else of the first row."""
-    benchmarks, titles = benchmarks_of(find_runs([RESULTS / folder])), scores.replace("_", " ").split(",")
+    benchmarks, titles = (
+        benchmarks_of(find_runs([RESULTS / folder]), display_names=False),
+        scores.replace("_", " ").split(","),
+    )
     varied = differing_fields([{name: each.fields[name] for name in each.fields if "." in name} for each in benchmarks])
     rows = []
     for benchmark in benchmarks:

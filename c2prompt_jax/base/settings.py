@@ -177,6 +177,7 @@ class RuntimeSettings:
     tensorboard: bool = False
     record_uploads: bool = False
     keep_rounds: tuple[Count, ...] = ()
+    wandb: str | None = None
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,11 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--compare", nargs="+", default=(), metavar="ROW", help="whose attention (default: two with prompts)"
     )
+    parser.add_argument("--rows", nargs="+", default=(), metavar="ROW", help="the methods or rows to show, in order")
+    parser.add_argument("--columns", nargs="+", default=(), metavar="METRIC", help="as in --columns FAA FM")
+    parser.add_argument(
+        "--code-names", action="store_false", dest="display_names", help="write c2prompt, and not C²Prompt"
+    )
     add_model_flags(parser)
     options = vars(parser.parse_intermixed_args(arguments))
     paths, printed = options.pop("paths"), options.pop("format")

@@ -29,7 +29,7 @@ from c2prompt_jax.runner.experiment import Data, settings_for
 from c2prompt_jax.runner.origin import Origin
 from c2prompt_jax.runner.references import reference_servers, train_references
 from c2prompt_jax.runner.results import Result, build_report
-from c2prompt_jax.runner.tracking import Callback, check_tensorboard, scalars_of, tracking
+from c2prompt_jax.runner.tracking import Callback, check_trackers, scalars_of, tracking
 from c2prompt_jax.store.checkpoints import try_saving
 from c2prompt_jax.store.identity import identity_of, manifest_of
 from c2prompt_jax.store.predictions import write_predictions
@@ -71,13 +71,12 @@ def run(
 def run_engine(
     assemble: Assemble, settings: Settings, workdir: str | os.PathLike[str] | None, callback: Callback | None = None
 ) -> Result:
-    for name in ("record_uploads", "keep_rounds", "tensorboard"):
+    for name in ("record_uploads", "keep_rounds", "tensorboard", "wandb"):
         if workdir is None and getattr(settings.runtime, name):
             raise C2PromptError(f"runtime.{name} needs a work directory.")
     if not callable(callback or print):
         raise C2PromptError(f"callback must be a function of a round's number and figures, but is {callback!r}.")
-    if settings.runtime.tensorboard:
-        check_tensorboard()
+    check_trackers(settings.runtime)
     join_hosts(settings.runtime)
     with (
         audience(settings.runtime.quiet or jax.process_index() != 0) as listening,
@@ -153,8 +152,7 @@ def _report(
     if state.rounds_done < engine.rounds and jax.process_count() == 1:  # Hosts compute their shares as they go.
         with _timed(history, "features"):
             engine.fill_features(state.rounds_done // engine.rounds_per_phase)
-    curves = folder.path / "tensorboard" if folder and settings.runtime.tensorboard else None
-    with tracking(callback, curves, state.rounds_done) as track:
+    with tracking(callback, settings, folder.path if folder else None, state.rounds_done) as track:
         state = _train(engine, state, history, folder, track)
     simulated = [entry for entry in history.rounds if "sites" not in entry]  # A real site's absence has its own note.
     if left_out := sorted({client for entry in simulated for client in entry.get("left_out", ())}):

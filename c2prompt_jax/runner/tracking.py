@@ -1,7 +1,8 @@
-"""Hands each round's figures to TensorBoard and to the user's callback."""
+"""Hands each round's figures to TensorBoard, to Weights & Biases and to the user's callback."""
 
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from c2prompt_jax.base.errors import C2PromptError
+from c2prompt_jax.base.errors import C2PromptError, first_line
+from c2prompt_jax.base.settings import RuntimeSettings, Settings
+from c2prompt_jax.base.storage import atomically
+from c2prompt_jax.config import experiment_fields
 from c2prompt_jax.inference.scores import Score
 
 Callback = Callable[[int, dict[str, float]], Any]
 
 
-def check_tensorboard() -> None:
-    if find_spec("tensorboardX") is None:
+def check_trackers(runtime: RuntimeSettings) -> None:
+    if runtime.tensorboard and find_spec("tensorboardX") is None:
         raise C2PromptError("runtime.tensorboard needs an extra: pip install tensorboardX tensorboard.")
+    if runtime.wandb and find_spec("wandb") is None:
+        raise C2PromptError("runtime.wandb needs an extra: pip install wandb.")
 
 
 def scalars_of(entry: dict[str, Any], scores: dict[str, Score]) -> dict[str, float]:
@@ -34,24 +40,65 @@ def scalars_of(entry: dict[str, Any], scores: dict[str, Score]) -> dict[str, flo
 
 
 @contextmanager
-def tracking(callback: Callback | None, tensorboard: Path | None, first_round: int) -> Iterator[Callback]:
-    """Of several hosts, only the first reports. Curves from `first_round` on replace those of an interrupted run."""
-    leads, writer = jax.process_index() == 0, None
-    if tensorboard and leads:
-        from tensorboardX import SummaryWriter
+def tracking(
+    callback: Callback | None, settings: Settings, workdir: Path | None, first_round: int
+) -> Iterator[Callback]:
+    """Of several hosts, only the first reports."""
+    with ExitStack() as stack:
+        listeners: list[Callback] = []
+        if jax.process_index() == 0:
+            if workdir and settings.runtime.tensorboard:
+                listeners.append(stack.enter_context(_tensorboard(workdir / "tensorboard", first_round)))
+            if workdir and settings.runtime.wandb:
+                listeners.append(stack.enter_context(_wandb(settings, workdir)))
+            listeners += [callback] if callback else []
 
-        writer = SummaryWriter(str(tensorboard), purge_step=first_round)
+        def track(number: int, scalars: dict[str, float]) -> None:
+            for listener in listeners:
+                listener(number, scalars)
 
-    def track(number: int, scalars: dict[str, float]) -> None:
-        if writer:
+        yield track
+
+
+@contextmanager
+def _tensorboard(folder: Path, first_round: int) -> Iterator[Callback]:
+    """Curves from `first_round` on replace those of an interrupted run."""
+    from tensorboardX import SummaryWriter
+
+    with SummaryWriter(str(folder), purge_step=first_round) as writer:
+
+        def write(number: int, scalars: dict[str, float]) -> None:
             for name, value in scalars.items():
                 writer.add_scalar(name, value, number)
             writer.flush()
-        if callback and leads:
-            callback(number, scalars)
 
+        yield write
+
+
+@contextmanager
+def _wandb(settings: Settings, workdir: Path) -> Iterator[Callback]:
+    """A resumed run goes on as the same run there. The runs of one folder, such as a sweep's, form a group."""
+    import wandb
+
+    if not (id_file := workdir / "wandb/run-id").exists():
+        with atomically(id_file) as partial:
+            partial.write_text(uuid.uuid4().hex)
+    names = {"name": workdir.name, "group": workdir.parent.name or None, "job_type": settings.method.name}
     try:
-        yield track
-    finally:
-        if writer:
-            writer.close()
+        run = wandb.init(
+            project=settings.runtime.wandb,
+            id=id_file.read_text().strip(),
+            resume="allow",
+            reinit="create_new",  # Any run that the caller has open stays theirs.
+            dir=workdir,
+            config=experiment_fields(settings.to_dict()),
+            settings=wandb.Settings(console="off", silent=settings.runtime.quiet),
+            **names,
+        )
+    except wandb.Error as error:
+        raise C2PromptError(
+            f"Weights & Biases cannot start: {first_line(error)} Run `wandb login`, or set WANDB_MODE=offline."
+        ) from error
+    with run:
+        run.define_metric("*", step_metric="round")
+        yield lambda number, scalars: run.log({"round": number, **scalars})

@@ -22,6 +22,20 @@ def write_predictions(file: Path, data: PreparedData, guesses: list[Predictions]
         writer.writerows(_lines(data, guesses))
 
 
+def read_answers(file: Path, class_names: list[str], split: str) -> list[tuple[int, int]]:
+    """The label of each of a split's images and the class that it was given, without the task if that was tested.
+
+    There are none if the run has no such file. A line that has been damaged is left out.
+    """
+    if not file.exists():
+        return []
+    label_of = {spreadsheet_text(readable(name)): label for label, name in enumerate(class_names)}
+    with file.open(encoding="utf-8-sig", errors="replace", newline="") as stream:
+        lines = (line for line in csv.DictReader(stream) if line.get("split") == split)
+        named = [(line.get("label"), line.get("prediction_task_free") or line.get("prediction")) for line in lines]
+    return [(label_of[true], label_of[given]) for true, given in named if true in label_of and given in label_of]
+
+
 def _lines(data: PreparedData, guesses: list[Predictions]) -> Iterator[tuple[object, ...]]:
     images, labels = data.store.names, data.catalogue.labels
     classes = np.array([spreadsheet_text(readable(name)) for name in data.catalogue.class_names], object)

@@ -3,7 +3,6 @@
 import textwrap
 from typing import Any, NamedTuple
 
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -34,10 +33,6 @@ def one_panel(x_label: str, y_label: str, height: float = 3.2) -> tuple[Figure, 
     axes = figure.subplots()
     axes.set(xlabel=x_label, ylabel=y_label)
     return figure, axes
-
-
-def line_style(index: int) -> dict[str, Any]:
-    return {"color": colormaps["tab10"](index % 10), "linestyle": ("-", "--", ":", "-.")[index // 10 % 4]}
 
 
 def add_legend(figure: Figure, axes: Axes) -> None:

@@ -15,7 +15,8 @@ _LATEX = {
     **{character: f"{{{character}}}" for character in "[]*`"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", '"': r"\texttt{\char34}", "-": "{-}"},
-    **{"±": r"$\pm$", "²": r"$^2$", "β": r"$\beta$", "τ": r"$\tau$"},
+    **{"±": r"$\pm$", "²": r"$^2$", "β": r"$\beta$", "τ": r"$\tau$", "ε": r"$\varepsilon$"},
+    **{"↑": r"$\uparrow$", "↓": r"$\downarrow$"},
 }
 _ACCENTED = "àáâãäåæçèéêëìíîïñòóôõöøùúûüýÿßÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜÝ"  # Those that pdfLaTeX has without packages.
 
@@ -30,8 +31,13 @@ def as_text(sections: list[Section]) -> str:
     for section in sections:
         lines += [section.title, "=" * min(cell_len(section.title), 100), ""] if section.title else []
         for table in section.tables:
-            columns = [[name, *(printable(table.text(row, name)) for row in table.rows)] for name in table.columns]
-            padded = [_padded(column, table.is_numeric(column[0])) for column in columns]
+            padded = [
+                _padded(
+                    [table.heading(name), *(printable(table.text(row, name)) for row in table.rows)],
+                    table.is_numeric(name),
+                )
+                for name in table.columns
+            ]
             header, *rows = ("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
             lines += [table.title, header, "-" * len(header), *rows, *table.notes, ""]
     return "\n".join(map(printable, lines))
@@ -47,14 +53,19 @@ def as_markdown(sections: list[Section]) -> str:
         text = re.sub(r"([\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", printable(text))
         return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
+    def cell(table: Table, row: dict, column: str) -> str:
+        text = escaped(table.text(row, column))
+        return f"**{text}**" if table.is_best(row, column) else text
+
     lines = []
     for section in sections:
         lines += [f"## {escaped(section.title)}", ""] if section.title else []
         for table in section.tables:
             rule = ["---:" if table.is_numeric(name) else "---" for name in table.columns]
-            body = [[escaped(table.text(row, name)) for name in table.columns] for row in table.rows]
+            body = [[cell(table, row, name) for name in table.columns] for row in table.rows]
             lines += [f"### {escaped(table.title)}", ""]
-            lines += [f"| {' | '.join(cells)} |" for cells in (table.columns, rule, *body)]
+            header = [escaped(table.heading(name)) for name in table.columns]
+            lines += [f"| {' | '.join(cells)} |" for cells in (header, rule, *body)]
             lines += ["", escaped(" ".join(table.notes)), ""]
     return "\n".join(lines)
 
@@ -77,7 +88,7 @@ def table_as_csv(title: str, table: Table) -> str:
     writer = csv.DictWriter(
         buffer, [name for name in names if any(name in record for record in records)], lineterminator="\n"
     )
-    writer.writeheader()
+    writer.writerow({name: spreadsheet_text(name) for name in writer.fieldnames})  # A dataset's name may head a column.
     writer.writerows(records)
     return buffer.getvalue()
 
@@ -104,7 +115,7 @@ def as_latex(sections: list[Section]) -> str:
             header, *rows = (
                 " & ".join(cells) + r" \\"
                 for cells in (
-                    map(_latex, table.columns),
+                    (_latex(table.heading(name)) for name in table.columns),
                     *([_latex_entry(table, row, name) for name in table.columns] for row in table.rows),
                 )
             )
@@ -117,7 +128,8 @@ def as_latex(sections: list[Section]) -> str:
 def _latex_entry(table: Table, row: dict, column: str) -> str:
     text = table.text(row, column)
     if isinstance(row.get(column), Number):
-        return "$" + text.replace("±", r"\pm").replace(",", "{,}") + "$"
+        number = "$" + text.replace("±", r"\pm").replace(",", "{,}") + "$"
+        return rf"{{\boldmath{number}}}" if table.is_best(row, column) else number
     return _latex(text)
 
 

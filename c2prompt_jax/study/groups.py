@@ -11,9 +11,19 @@ from typing import Any
 import numpy as np
 
 from c2prompt_jax.runner.display import AVERAGE_NAMES
+from c2prompt_jax.study.display_names import Label, dataset_name, scenario_name
 from c2prompt_jax.study.keys import VARIANTS, key_of, sources_of, split_fields, usual_variants
 from c2prompt_jax.study.labels import described, differing_fields, labels_of
 from c2prompt_jax.study.runs import Run
+
+_IN_EVERY_TITLE = (
+    "data.name",
+    "scenario.name",
+    "scenario.beta",
+    "backbone.image_size",
+    "evaluation.test",
+    "privacy.unit",
+)
 
 
 @dataclass
@@ -21,7 +31,7 @@ class Row:
     fields: dict[str, Any]
     runs: dict[int, Run] = field(default_factory=dict)  # Finished, by seed.
     unfinished: int = 0
-    label: str = ""
+    label: Label = field(default_factory=Label)
     code: list[str] | None = None  # Source fingerprints, set if another row has the same settings but other code.
     chosen: bool = True  # False if validation data prefers another setting.
 
@@ -43,6 +53,7 @@ class Benchmark:
     fields: dict[str, Any]
     rows: list[Row]
     title: str = ""
+    heading: str = ""  # What tells it from the other benchmarks of a report.
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -67,12 +78,12 @@ class Benchmark:
         return AVERAGE_NAMES.get(self.fields["scenario.name"], "Avg")
 
 
-def benchmarks_of(runs: list[Run]) -> list[Benchmark]:
+def benchmarks_of(runs: list[Run], display_names: bool = True) -> list[Benchmark]:
     finished: defaultdict[str, list[Run]] = defaultdict(list)
     for run in runs:
         if run.results:
             finished[key_of(split_fields(run)[0])].append(run)
-    benchmarks = [_benchmark(members) for members in finished.values()]
+    benchmarks = [_benchmark(members, display_names) for members in finished.values()]
     for run in runs:
         if run.fields and not run.results:
             of_benchmark, of_row = split_fields(run)
@@ -80,22 +91,45 @@ def benchmarks_of(runs: list[Run]) -> list[Benchmark]:
             rows = [row for each in fitting for row in each.rows if sources_of(run) == sources_of(row.first)]
             for row in [row for row in rows if of_row.items() <= row.fields.items()][:1]:
                 row.unfinished += 1
-    differing = differing_fields([each.fields for each in benchmarks])
-    for each in benchmarks:
-        fields = each.sample.fields
-        name = "{data}, {scenario}, {backbone} at {size} px".format(
-            size=fields["backbone.image_size"],
-            **{part: fields[f"{part}.name"] for part in ("data", "scenario", "backbone")},
-        )
-        name += f"; data.path={fields['data.path']}" if "images" in differing and fields["data.path"] else ""
-        name += ", on validation images" * (each.split == "validation")
-        name += f", private for each {fields['privacy.unit']}" * bool(each.sample.results.get("privacy"))
-        named = ("data.name", "scenario.name", "backbone.image_size", "evaluation.test", "privacy.unit")
-        each.title = name + described(each.fields, [key for key in differing if key not in named], "; ", short=False)
+    _name(benchmarks)
     return benchmarks
 
 
-def _benchmark(runs: list[Run]) -> Benchmark:
+def _name(benchmarks: list[Benchmark]) -> None:
+    differing = differing_fields([each.fields for each in benchmarks])
+    further = [key for key in differing if key not in _IN_EVERY_TITLE]
+    parts = [_title_parts(each) for each in benchmarks]
+    for each, own in zip(benchmarks, parts, strict=True):
+        path = each.sample.fields["data.path"]
+        each.title = ", ".join(filter(None, own)) + (f"; data.path={path}" if "images" in differing and path else "")
+        each.title += described(each.fields, further, "; ", short=False)
+        distinct = [part for part, *others in zip(own, *parts, strict=True) if set(others) != {part}]
+        each.heading = ", ".join(filter(None, distinct))
+    repeated = Counter(each.heading for each in benchmarks)
+    for each in benchmarks:
+        if repeated[each.heading] > 1 or not each.heading:
+            alike = [other for other in benchmarks if _title_parts(other) == _title_parts(each)]
+            keys = differing_fields([other.fields for other in alike])
+            each.heading += described(each.fields, keys, ", " * bool(each.heading), short=True)
+            each.heading = each.heading or each.title
+
+
+def _title_parts(benchmark: Benchmark) -> list[str | None]:
+    fields, results = benchmark.sample.fields, benchmark.sample.results
+    is_partitioned = not results.get("sites") and fields.get("scenario.beta") is not None
+    return [
+        dataset_name(fields),
+        scenario_name(fields),
+        f"{len(results['tasks'])} task{'s' * (len(results['tasks']) != 1)}",
+        f"{len(results['client_metrics'])} client{'s' * (len(results['client_metrics']) != 1)}",
+        f"β = {fields['scenario.beta']:g}" if is_partitioned else None,
+        f"{fields['backbone.name']} at {fields['backbone.image_size']} px",
+        "on validation images" if benchmark.split == "validation" else None,
+        f"private for each {fields['privacy.unit']}" if results.get("privacy") else None,
+    ]
+
+
+def _benchmark(runs: list[Run], display_names: bool) -> Benchmark:
     rows: dict[str, Row] = {}
     notes = []
     for run in runs:
@@ -103,7 +137,7 @@ def _benchmark(runs: list[Run]) -> Benchmark:
         if row.runs.setdefault(run.seed, run) is not run:
             notes.append(f"{run.name} repeats {row.runs[run.seed].name}, seed and all, so it is left out.")
     listed = sorted(rows.values(), key=_order)
-    _label(listed)
+    _label(listed, display_names)
     notes += _choose(listed)
     if len(precisions := sorted({run.results["provenance"]["precision"] for run in runs})) > 1:
         notes.append(f"Some runs were in {' and some in '.join(precisions)}.")
@@ -126,14 +160,14 @@ def _order(row: Row) -> list[tuple[str, float, str]]:
     ]
 
 
-def _label(rows: list[Row]) -> None:
-    for row, label in zip(rows, labels_of([row.fields for row in rows]), strict=True):
-        row.label = label
-    repeated = Counter(row.label for row in rows)
-    for row in rows:
-        if repeated[row.label] > 1:  # The same settings, but different source code.
+def _label(rows: list[Row], display_names: bool) -> None:
+    labels = labels_of([row.fields for row in rows])
+    repeated = Counter(labels)
+    for row, label in zip(rows, labels, strict=True):
+        if repeated[label] > 1:  # The same settings, but different source code.
             row.code = [value for name, value in row.fields.items() if name.endswith("'s source")]
-            row.label += f" [{row.first.name}]"
+            label += f" [{row.first.name}]"
+        row.label = Label.of(label, row.fields, display_names)
 
 
 def _choose(rows: list[Row]) -> Iterator[str]:

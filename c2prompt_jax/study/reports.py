@@ -23,15 +23,17 @@ from c2prompt_jax.study import canvas, comparisons, formats, run_figures
 from c2prompt_jax.study.canvas import Plot
 from c2prompt_jax.study.formats import Section
 from c2prompt_jax.study.groups import Benchmark, benchmarks_of
+from c2prompt_jax.study.metric_columns import chosen_columns
+from c2prompt_jax.study.overview import overview_table
 from c2prompt_jax.study.runs import find_runs
-from c2prompt_jax.study.tables import require_row, tables_of, unfinished_table
+from c2prompt_jax.study.tables import only_rows, require_row, tables_of, unfinished_table
 
-TABLES = ("accuracy", "differences", "further", "cost", "validation", "unfinished")
+TABLES = ("accuracy", "differences", "further", "cost", "validation", "settings", "overview", "unfinished")
 _MOST_IMAGES, _MOST_ROWS_WITH_MATRICES = 12, 12
 _MARKER = ".c2prompt-report"
 _TABLE_FILES = rf"report\.html|tables\.(md|tex)|({'|'.join(TABLES)})(-benchmark\d+)?\.csv"
 _FIGURE_FILES = (
-    r"(phases|ablation|losses|traffic|holdings|attention|swept-\w+\.\w+|(matrix|W|R|other\d+)-\d+)"
+    r"(phases|ablation|losses|traffic|time|clients|holdings|attention|swept-\w+\.\w+|(matrix|confusion|W|R|other\d+)-\d+)"
     r"(-benchmark\d+)?\.(png|pdf)"
 )
 
@@ -53,7 +55,7 @@ class Report:
         """As "text", "markdown", "csv" or "latex". `only` names tables as their CSV files do."""
         if format not in formats.FORMATS:
             raise unknown("format", format, formats.FORMATS)
-        wanted = [only] if isinstance(only, str) else list(only)
+        wanted = _listed(only)
         if strange := [name for name in wanted if name not in TABLES]:
             raise unknown("table", strange[0], TABLES)
         kept = [Section(title, [each for each in tables if each.name in wanted]) for title, tables in self._sections]
@@ -71,6 +73,9 @@ def report(
     images: Sequence[PathLike] = (),
     compare: Sequence[str] = (),
     backbone: PathLike | None = None,
+    rows: Sequence[str] = (),
+    columns: Sequence[str] = (),
+    display_names: bool = True,
 ) -> Report:
     """Writes the tables and figures of all runs under `paths`.
 
@@ -81,6 +86,9 @@ def report(
         images: Files or folders of at most 12 images, to draw the prompts' attention over.
         compare: The rows whose attention is drawn, named as `baseline` is. By default the first two with prompts.
         backbone: As for `load`, for drawing attention.
+        rows: Those to show, in this order, named as `baseline` is. A method's name stands for all its rows.
+        columns: Those of the accuracy table and of the overview, such as "FAA" and "FM".
+        display_names: Whether to write C²Prompt for `c2prompt`, and so on. CSV files never do.
     """
     if not paths:
         raise C2PromptError("Give the folder of a run or a sweep to report on.")
@@ -89,7 +97,8 @@ def report(
     with plain_failures(), matplotlib.rc_context(canvas.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         runs = find_runs(paths)
-        benchmarks, unfinished = benchmarks_of(runs), unfinished_table(runs)
+        chosen = chosen_columns(_listed(columns))
+        benchmarks, unfinished = only_rows(benchmarks_of(runs, display_names), _listed(rows)), unfinished_table(runs)
         if baseline:
             require_row(benchmarks, baseline, "baseline")
         attention = list(
@@ -102,11 +111,12 @@ def report(
             else (first if len(paths) == 1 and first.is_dir() else first.parent) / "report"
         )
 
-        sections = [Section(each.title, tables_of(each, convention, baseline)) for each in benchmarks]
+        sections = [Section(each.title, tables_of(each, convention, baseline, chosen)) for each in benchmarks]
         plots = [_plots(each) for each in benchmarks]
         suffixes = [f"-benchmark{number}" * (len(benchmarks) > 1) for number in range(1, len(benchmarks) + 1)]
-        sections.append(Section("", [unfinished] if unfinished.rows else []))
-        plots.append(chain(comparisons.swept_plots(benchmarks), attention))
+        overview = overview_table(benchmarks, chosen if columns else chosen[:1], convention)
+        sections.append(Section("", [table for table in (overview, unfinished) if table.rows]))
+        plots.append(chain(comparisons.swept_plots(benchmarks, display_names), attention))
         return _write(
             folder,
             list(zip(sections, plots, [*suffixes, ""], strict=True)),
@@ -114,11 +124,15 @@ def report(
         )
 
 
+def _listed(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
 def _plots(benchmark: Benchmark) -> Iterator[Plot]:
     yield from comparisons.comparison_plots(benchmark)
     yield run_figures.holdings_plot(benchmark.sample)
     for number, row in enumerate(benchmark.shown[:_MOST_ROWS_WITH_MATRICES], 1):
-        yield from run_figures.run_plots(row.first, row.label, number)
+        yield from run_figures.run_plots(row.first, row.label.display, number)
 
 
 def _attention(
@@ -143,7 +157,7 @@ def _attention(
         model = load(
             row.first.folder, backbone=backbone, client=0 if row.fields["federation.mode"] == "alone" else None
         )
-        maps[row.label + " " * (row.label in maps)] = model.views(pictures), model.attention(pictures)
+        maps[row.label.display + " " * (row.label.display in maps)] = model.views(pictures), model.attention(pictures)
     yield run_figures.attention_plot([Path(name).name for name in found], maps)
 
 

@@ -8,6 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from c2prompt_jax.scenarios.timeline import TaskOutline
+from c2prompt_jax.store.predictions import read_answers
+from c2prompt_jax.store.workdir import Workdir
 from c2prompt_jax.study.canvas import WIDTH, Plot, one_panel, whole_numbers, wrapped
 from c2prompt_jax.study.runs import Run
 
@@ -20,9 +22,10 @@ _MATRICES = {
 
 def holdings_plot(run: Run) -> Plot:
     names, labels, counts = run.results["class_names"], [], []
-    for number, task in enumerate(TaskOutline(**stored) for stored in run.results["tasks"]):
+    for number, task in enumerate((TaskOutline(**stored) for stored in run.results["tasks"]), 1):
         for client, span, held in zip(task.clients, task.client_spans, task.train_counts, strict=True):
-            labels.append(f"task {number}, client {client} ({'-'.join(map(str, sorted(set(span))))})")
+            phases = "-".join(str(phase + 1) for phase in sorted(set(span)))
+            labels.append(f"task {number}, client {client + 1} ({phases})")
             counts.append(np.bincount(task.classes, held, len(names)))
     used = np.flatnonzero(np.any(counts, axis=0))
     named = len(used) <= 20
@@ -42,18 +45,26 @@ def holdings_plot(run: Run) -> Plot:
 def run_plots(run: Run, label: str, number: int) -> Iterator[Plot]:
     accuracy = np.array(run.results["accuracy"], float).T
     figure, axes = one_panel("After phase", "Task", 1.6 + 0.25 * min(len(accuracy), 16))
-    figure.colorbar(
-        axes.imshow(accuracy, aspect="auto", vmin=0, vmax=100, interpolation="nearest"), label="Accuracy (%)"
-    )
+    from_one = 0.5, accuracy.shape[1] + 0.5, len(accuracy) + 0.5, 0.5
+    image = axes.imshow(accuracy, aspect="auto", vmin=0, vmax=100, interpolation="nearest", extent=from_one)
+    figure.colorbar(image, label="Accuracy (%)")
     if len(accuracy) <= 16 and accuracy.shape[1] <= 10:
         for task, phase in np.argwhere(np.isfinite(accuracy)):
             value = accuracy[task, phase]
             axes.text(
-                phase, task, f"{value:.0f}", ha="center", va="center", color="k" if value > 55 else "w", fontsize=9
+                phase + 1,
+                task + 1,
+                f"{value:.0f}",
+                ha="center",
+                va="center",
+                color="k" if value > 55 else "w",
+                fontsize=9,
             )
     whole_numbers(axes.xaxis, axes.yaxis)
     axes.set_title(wrapped(f"{label}, seed {run.seed}", 40))
     yield Plot(f"matrix-{number}", f"The accuracy matrix of {label}, seed {run.seed}.", figure)
+    if confusion := _confusion(run, label, number):
+        yield confusion
 
     for index, (name, stored) in enumerate(run.results.get("matrices", {}).items()):
         matrix = np.array(stored, float)
@@ -74,12 +85,36 @@ def run_plots(run: Run, label: str, number: int) -> Iterator[Plot]:
         yield Plot(f"{name if name in _MATRICES else f'other{index}'}-{number}", f"{caption}. Seed {run.seed}.", figure)
 
 
+def _confusion(run: Run, label: str, number: int) -> Plot | None:
+    names, split = run.results["class_names"], "test" if run.fields["evaluation.test"] else "validation"
+    if not (pairs := read_answers(Workdir(run.folder).predictions_file, names, split)):
+        return None
+    # In the order in which they were learned, which shows a bias towards the latest.
+    order = list(dict.fromkeys(each for task in run.results["tasks"] for each in task["classes"]))
+    place = np.zeros(len(names), int)
+    place[order] = np.arange(len(order))
+    counts = np.zeros((len(order), len(order)))
+    np.add.at(counts, tuple(place[np.transpose(pairs)]), 1)
+    figure, axes = one_panel("Predicted class", "True class", 4.2)
+    shares, from_one = 100 * counts / counts.sum(1, keepdims=True).clip(1), (0.5, len(order) + 0.5)
+    image = axes.imshow(shares, vmin=0, vmax=100, cmap="Blues", extent=(*from_one, *from_one[::-1]))
+    figure.colorbar(image, label="Share of the class's images (%)", shrink=0.8)
+    whole_numbers(axes.xaxis, axes.yaxis)
+    if len(order) <= 20:
+        ticks = range(1, len(order) + 1), [_clipped(names[each]) for each in order]
+        axes.set_xticks(*ticks, rotation=90, fontsize=9)
+        axes.set_yticks(*ticks, fontsize=9)
+    axes.set_title(wrapped(f"{label}, seed {run.seed}", 40))
+    caption = f"The confusion matrix of {label} at the end, without the task if tested so. Classes are as learned."
+    return Plot(f"confusion-{number}", caption, figure)
+
+
 def _mark_clients(axes: Axes, rows: int, clients: int) -> None:
     each, spare = divmod(rows, clients)
     if spare or clients > 16:
         return
     for axis, role in (axes.xaxis, "Giving"), (axes.yaxis, "Taking"):
-        axis.set_ticks(each * (np.arange(clients) + 0.5) - 0.5, list(map(str, range(clients))))
+        axis.set_ticks(each * (np.arange(clients) + 0.5) - 0.5, list(map(str, range(1, clients + 1))))
         axis.set_label_text(f"{role} client" + ", by component" * (each > 1))
     for edge in each * np.arange(1, clients) - 0.5:
         axes.axhline(edge, color="w", linewidth=0.6)

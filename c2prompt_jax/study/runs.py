@@ -66,7 +66,7 @@ def _run_folders(root: Path) -> Iterator[Path]:
     seen = set()
     for folder, subfolders, names in os.walk(root, followlinks=True):
         is_run, is_new = not FORMATS.keys().isdisjoint(names), (real := Path(folder).resolve()) not in seen
-        skipped = ("checkpoints", "references", "kept", "records") if is_run else ("__MACOSX",)
+        skipped = ("checkpoints", "references", "kept", "records", "releases", "wandb") if is_run else ("__MACOSX",)
         subfolders[:] = sorted(name for name in subfolders if is_new and name[0] != "." and name not in skipped)
         seen.add(real)
         if is_run and is_new:

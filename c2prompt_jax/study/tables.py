@@ -1,20 +1,26 @@
 """A benchmark's tables, as text and numbers that any format can write."""
 
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
 
 from c2prompt_jax.base.errors import unknown
+from c2prompt_jax.base.messages import some
+from c2prompt_jax.config import base_config, experiment_fields
+from c2prompt_jax.study.display_names import METHODS, Label
 from c2prompt_jax.study.further_scores import FURTHER_SCORES
 from c2prompt_jax.study.groups import Benchmark, Row
+from c2prompt_jax.study.labels import differing_fields, value_text
+from c2prompt_jax.study.metric_columns import HIGHER, LOWER, Column, title_in
 from c2prompt_jax.study.paper import paper_rows
 from c2prompt_jax.study.runs import Run
 
-_METRICS = {"aia": "AIA", "fm": "FM", "ft": "FT", "bt": "BT", "ct": "CT", "fgt": "FGT"}
-_LEGEND = "AIA: the mean over phases. FM, FGT: forgetting. FT, BT, CT: forward, backward and combined transfer."
+_ARROWS = {HIGHER: "↑", LOWER: "↓"}
+_ALWAYS_SHOWN = "train.epochs", "train.batch_size", "train.optimizer", "train.learning_rate", "train.augment"
+_SHOWN_IF_CHANGED = "data.", "backbone.", "federation.", "privacy.", "evaluation."
 
 
 class Number(NamedTuple):
@@ -43,6 +49,8 @@ class Table:
     title: str
     rows: list[dict[str, Entry]]
     notes: list[str] = field(default_factory=list)
+    better: dict[str, int] = field(default_factory=dict)  # By column, `HIGHER` or `LOWER`.
+    quoted: int = 0  # The last so many rows are another paper's figures, and are never marked as the best.
 
     @property
     def columns(self) -> list[str]:
@@ -53,17 +61,31 @@ class Table:
     def is_numeric(self, column: str) -> bool:
         return any(isinstance(row.get(column), Number) for row in self.rows)
 
+    def heading(self, column: str) -> str:
+        return f"{column} {_ARROWS[self.better[column]]}" if column in self.better else column
+
     def text(self, row: dict[str, Entry], column: str) -> str:
-        return "-" if row.get(column) is None else " ".join(str(row[column]).split())
+        entry = row.get(column)
+        return "-" if entry is None else " ".join((entry.display if isinstance(entry, Label) else str(entry)).split())
+
+    def is_best(self, row: dict[str, Entry], column: str) -> bool:
+        """Among our own rows, as they are printed. If all are equal, none is."""
+        scores = {
+            id(each): self.better[column] * round(entry.value, entry.decimals)
+            for each in self.rows[: len(self.rows) - self.quoted]
+            if column in self.better and isinstance(entry := each.get(column), Number)
+        }
+        return len(set(scores.values())) > 1 and scores.get(id(row)) == max(scores.values())
 
 
-def tables_of(benchmark: Benchmark, convention: str | None, baseline: str | None) -> list[Table]:
+def tables_of(benchmark: Benchmark, convention: str | None, baseline: str | None, columns: list[Column]) -> list[Table]:
     tables = [
-        _accuracy(benchmark, convention),
+        _accuracy(benchmark, convention, columns),
         _differences(benchmark, baseline),
         _further(benchmark),
         _cost(benchmark),
         _validation(benchmark),
+        _settings(benchmark),
     ]
     return [table for table in tables if table.rows]
 
@@ -76,8 +98,8 @@ def unfinished_table(runs: list[Run]) -> Table:
 def find_row(rows: list[Row], name: str) -> Row | None:
     """The first row with `name` as its label, its method or the folder of one of its runs."""
     names: list[Callable[[Row], Iterable[str]]] = [
-        lambda row: [row.label],
-        lambda row: [row.fields["method.name"]],
+        lambda row: [row.label, row.label.display],
+        lambda row: [row.fields["method.name"], METHODS.get(row.fields["method.name"], "")],
         lambda row: [name for run in row.runs.values() for name in (run.name, run.folder.name)],
     ]
     return next((row for of in names for row in rows if name.strip().casefold() in map(str.casefold, of(row))), None)
@@ -90,43 +112,52 @@ def require_row(benchmarks: list[Benchmark], name: str, kind: str) -> Row:
     return row
 
 
-def _accuracy(benchmark: Benchmark, convention: str | None) -> Table:
+def only_rows(benchmarks: list[Benchmark], names: Sequence[str]) -> list[Benchmark]:
+    """With the named rows, in that order. A method's name stands for all its rows."""
+    for name in names:
+        require_row(benchmarks, name, "row")
+    kept = []
+    for benchmark in benchmarks:
+        rows = {id(row): row for name in names for row in benchmark.rows if find_row([row], name)}
+        kept.append(replace(benchmark, rows=list(rows.values())) if names else benchmark)
+    return [benchmark for benchmark in kept if benchmark.shown]
+
+
+def legend(columns: Mapping[str, Column]) -> str:
+    return " ".join(f"{title} {_ARROWS[column.better]}: {column.meaning}." for title, column in columns.items())
+
+
+def _accuracy(benchmark: Benchmark, convention: str | None, columns: list[Column]) -> Table:
     published, task_known = paper_rows(benchmark), benchmark.sample.results.get("task_known", True)
     convention = convention or ("published" if published else "defined")
-    titles = {"avg": benchmark.average_name} | _METRICS
+    titled = {title_in(benchmark, column): column for column in columns}
     rows = [
         _named(row)
-        | {title: Number.mean_of(row.values(name, convention).values()) for name, title in titles.items()}
         | {
-            "Avg, no task": Number.mean_of(row.values("avg", section="task_free").values()) if task_known else None,
-            "Within the task": Number.mean_of(row.values("avg", section="within_task").values()),
-            "Pooled": None if task_known else _over_seeds(row, lambda results: results["pooled_accuracy"][-1]),
-            "Held out": _over_seeds(
-                row, lambda results: (results.get("held_out") or {"accuracy": [None]})["accuracy"][-1]
-            ),
+            title: Number.mean_of(each.read(run, convention) for run in row.runs.values())
+            for title, each in titled.items()
         }
         for row in benchmark.shown
     ]
     for method, figures in published.items():
         comparable = {
-            name: value for name, value in figures.items() if convention == "published" or name in ("avg", "aia", "fm")
+            title: Number(figures[each.metric])
+            for title, each in titled.items()
+            if each.metric in figures and (convention == "published" or each.metric in ("avg", "aia", "fm"))
         }
-        rows.append(
-            {"Method": f"{method} (the paper's)"} | {titles[name]: Number(value) for name, value in comparable.items()}
-        )
+        rows.append({"Method": f"{method} (the paper's)", **comparable})
     notes = [
         f"Percent on {benchmark.split} images, {'with' if task_known else 'without'} the task given, "
         f"in the {convention} convention. Mean ± standard deviation over seeds.",
-        _LEGEND,
+        *(legend({title: each}) for title, each in titled.items() if any(row.get(title) for row in rows)),
         *benchmark.notes,
     ]
-    if any(row["Within the task"] for row in rows[: len(benchmark.shown)]):
-        notes.append("Within the task, the same logits choose only among the classes of an image's task.")
     if any(0 < len(row.values("ft", convention)) < len(row.runs) for row in benchmark.shown):
         notes.append("FT and CT are of the seeds that have references, which not all do.")
     if len(benchmark.shown) < len(benchmark.rows):
         notes.append("Where a method has several settings, this is the one that is best on validation images.")
-    return Table("accuracy", "Accuracy", rows, notes)
+    better = {title: each.better for title, each in titled.items()}
+    return Table("accuracy", "Accuracy", rows, notes, better, len(published))
 
 
 def _differences(benchmark: Benchmark, baseline: str | None) -> Table:
@@ -138,12 +169,11 @@ def _differences(benchmark: Benchmark, baseline: str | None) -> Table:
             for seed in row.runs.keys() & base.runs.keys()
             if len({each.runs[seed].results["provenance"]["data_fingerprint"] for each in (row, base)}) == 1
         ]
-        differences = [
-            mine.results["metrics"]["defined"]["avg"] - its.results["metrics"]["defined"]["avg"] for mine, its in pairs
-        ]
+        averages = [(mine.metric("avg"), its.metric("avg")) for mine, its in pairs]
+        differences = [mine - its for mine, its in averages if mine is not None and its is not None]
         rows.append({"Method": row.label} | paired_difference(differences))
     notes = ["Pairs are runs with the same seed and images. The interval is Student's t, and needs two pairs."]
-    return Table("differences", f"{benchmark.average_name} minus that of {base.label}", rows, notes)
+    return Table("differences", f"{benchmark.average_name} minus that of {base.label.display}", rows, notes)
 
 
 def paired_difference(differences: Collection[float]) -> dict[str, Entry]:
@@ -211,6 +241,29 @@ def _validation(benchmark: Benchmark) -> Table:
     ]
     notes = ["A method's settings are compared over the seeds that all of them have."]
     return Table("validation", "On validation images", rows, notes)
+
+
+def _settings(benchmark: Benchmark) -> Table:
+    """The protocol in full, and whatever else is not a default. A row's own settings are in its label."""
+    fields, shown = benchmark.sample.fields, benchmark.shown
+    defaults = experiment_fields(base_config("linear", fields["scenario.name"]).to_dict())
+    of_rows = differing_fields([row.first.fields for row in shown])
+    trained = [row.first.fields for row in shown if row.trains]
+    values = {
+        name: value
+        for name, value in fields.items()
+        if name not in of_rows and value is not None
+        if name.startswith("scenario.") or (name.startswith(_SHOWN_IF_CHANGED) and value != defaults.get(name))
+    }
+    for name in (name for name in (trained[0] if trained else ()) if name.startswith("train.")):
+        if name not in differing_fields(trained) and (name in _ALWAYS_SHOWN or trained[0][name] != defaults.get(name)):
+            values[name] = trained[0][name]
+    seeds = some(sorted({seed for row in shown for seed in row.runs}), 20)
+    listed = {"data.name": fields["data.name"], "backbone.name": fields["backbone.name"], **values, "seed": seeds}
+    rows: list[dict[str, Entry]] = [{"Setting": name, "Value": value_text(name, each)} for name, each in listed.items()]
+    return Table(
+        "settings", "Settings", rows, ["Those that all rows share. Any other is at its default, or in a label."]
+    )
 
 
 def _named(row: Row) -> dict[str, Entry]:

@@ -78,6 +78,10 @@ def test_the_reference_has_every_public_name():
     assert [name for name in names if not re.search(rf"[`.]{name}[`.(]", page)] == []
 
 
+def test_the_page_of_docstrings_has_every_public_name():
+    assert set(re.findall(r"::: c2prompt_jax\.(\w+)", (ROOT / "docs/reference.md").read_text())) == set(c2.__all__)
+
+
 def test_links_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([^)]+))?\)", page.read_text()):

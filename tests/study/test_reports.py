@@ -90,6 +90,7 @@ def test_settings_are_chosen_on_validation_and_differences_are_paired(swept):
 def test_every_figure_is_there_three_times(swept):
     report = swept[1]
     kinds = {"phases", "ablation", "losses", "traffic", "holdings", "matrix", "W", "R", "swept", "attention"}
+    kinds |= {"time", "clients", "confusion"}
     assert {name.partition("-")[0] for name in report.figures} == kinds
     assert all(
         png.read_bytes()[1:4] + png.with_suffix(".pdf").read_bytes()[1:4] == b"PNGPDF"
@@ -152,7 +153,7 @@ def test_runs_that_differ_in_data_or_protocol_are_not_pooled(tmp_path):
     write_files(tmp_path, {"broken/results.json": b"{"})
     report = c2.report(tmp_path)
     assert [rows_of(report, f"accuracy-benchmark{number}")[0]["Seeds"] for number in (1, 2, 3, 4)] == ["1"] * 4
-    assert all(part in str(report) for part in ("scenario.beta=9.0", "images=", "plain copy repeats", "is damaged"))
+    assert all(part in str(report) for part in ("β = 9", "images=", "plain copy repeats", "is damaged"))
     assert "swept-scenario.beta" in report.figures
 
 
