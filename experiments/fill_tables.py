@@ -5,28 +5,30 @@ python experiments/fill_tables.py
 
 import json
 import re
-import tempfile
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
-import c2prompt_jax as c2
 from c2prompt_jax.study.formats import Section, as_markdown
 from c2prompt_jax.study.further_scores import FURTHER_SCORES
 from c2prompt_jax.study.groups import benchmarks_of
 from c2prompt_jax.study.labels import differing_fields
+from c2prompt_jax.study.metric_columns import chosen_columns
 from c2prompt_jax.study.runs import find_runs
-from c2prompt_jax.study.tables import Number, Table, find_row, paired_difference
+from c2prompt_jax.study.tables import Number, Table, find_row, paired_difference, tables_of
 
 RESULTS = Path(__file__).with_name("results")
 PAGES = [Path(__file__).parent.with_name("docs") / name for name in ("results.md", "new-knowledge.md", "privacy.md")]
 
 
 def report(folder, tables, *baseline):
-    with tempfile.TemporaryDirectory() as output:
-        made = c2.report(RESULTS / folder, output=output, baseline=" ".join(baseline) or None, display_names=False)
-        return made.tables("markdown", tables.split(","))
+    """The tables of `c2prompt report`, without drawing its figures."""
+    sections = []
+    for benchmark in benchmarks_of(find_runs([RESULTS / folder]), display_names=False):
+        made = tables_of(benchmark, None, " ".join(baseline) or None, chosen_columns([]))
+        sections.append(Section(benchmark.title, [table for table in made if table.name in tables.split(",")]))
+    return as_markdown(sections)
 
 
 def weights(folder):

@@ -29,9 +29,7 @@ def test_a_sweep_keeps_to_the_yardstick_and_its_results_are_its_own(file, tmp_pa
 
 
 @pytest.mark.parametrize("name", ["results.md", "new-knowledge.md", "privacy.md"])
-def test_a_page_shows_the_committed_results(name, monkeypatch):
-    monkeypatch.setattr("c2prompt_jax.study.reports._plots", lambda benchmark: [])
-    monkeypatch.setattr("c2prompt_jax.study.comparisons.swept_plots", lambda benchmarks: [])
+def test_a_page_shows_the_committed_results(name):
     script = runpy.run_path(str(STUDY / "fill_tables.py"))
     page = (ROOT / "docs" / name).read_text("utf-8")
     assert ROOT / "docs" / name in script["PAGES"] and "<!-- end -->" in page
