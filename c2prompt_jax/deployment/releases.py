@@ -4,6 +4,7 @@ Sites are sent the model that follows from it before the round's checkpoint is s
 noise would show them the same sum a second time, so it takes the stored one.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -18,6 +19,7 @@ class ReleasedOnce:
     backend: Backend
     on_shapes: Backend  # It answers in the same shapes, and asks no site.
     stored: Checkpoints
+    require_answers: Callable[[], None]  # A sum that no site has added to must not become the round's for good.
 
     def answer(self, request: Request) -> Reply:
         if not isinstance(request, Pool | Minimise):
@@ -26,5 +28,6 @@ class ReleasedOnce:
             like = jax.tree.map(np.asarray, self.on_shapes.answer(request).values)
             return Reply(self.stored.read(number, None, None, like).clients, request.who)
         reply = self.backend.answer(request)
+        self.require_answers()
         self.stored.save(number, None, None, None, reply.values)
         return reply

@@ -96,13 +96,10 @@ class SitesEngine(Engine):
 
     def round(self, state: RunState, on_progress: OnProgress | None = None) -> tuple[RunState, RoundLog]:
         self._sites.versions.start_round(state.clients)
-        now = self.timeline.round(state.rounds_done)
+        self._now = now = self.timeline.round(state.rounds_done)
         attendance = self._call_roll(waits=not now.in_phase)  # What a phase's start asks for is asked only once.
         next_state, log = super().round(state, on_progress)
-        names, nodes = self._data.site_names, self._sites.directory.nodes
-        is_lost = [site in attendance.absent or names[site] not in nodes for site in np.flatnonzero(now.active)]
-        if attendance.absent and all(is_lost):  # Otherwise a lost network would use up the run's rounds.
-            raise self._nobody_answered(attendance, f"round {now.number}")
+        self._require_answers()
         details = {} if self._samples_secretly else self._describe(attendance, f"round {now.number}")
         if details and attendance.absent and not now.in_phase:
             note("A site that misses a phase's first round also misses any statistics that are gathered only then.")
@@ -123,7 +120,8 @@ class SitesEngine(Engine):
         if not self.federation.is_private:
             return super().backend(journal)
         on_shapes = self.guarded(rehearsal.Rehearsal(self._sites.orders))
-        return ReleasedOnce(super().backend(journal), on_shapes, Workdir(self._options.workdir).releases)
+        stored = Workdir(self._options.workdir).releases
+        return ReleasedOnce(super().backend(journal), on_shapes, stored, self._require_answers)
 
     def clients(self, journal: Journal) -> Backend:
         self._sites.journal = journal
@@ -168,6 +166,13 @@ class SitesEngine(Engine):
         directory.look_for(self._data.site_names, patience if waits or not directory.nodes else 0.0)
         self._sites.attendance = Attendance()
         return self._sites.attendance
+
+    def _require_answers(self) -> None:
+        """Stops once every site of the round is lost, since a lost network would otherwise use up the run's rounds."""
+        attendance, names, nodes = self._sites.attendance, self._data.site_names, self._sites.directory.nodes
+        is_lost = [site in attendance.absent or names[site] not in nodes for site in np.flatnonzero(self._now.active)]
+        if attendance.absent and all(is_lost):
+            raise self._nobody_answered(attendance, f"round {self._now.number}")
 
     def _nobody_answered(self, attendance: Attendance, occasion: str) -> C2PromptError:
         reasons = (

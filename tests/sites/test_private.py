@@ -50,6 +50,16 @@ def test_sites_never_see_a_second_release_of_a_round_that_was_not_saved(method, 
     assert first == resumed != later
 
 
+def test_a_release_that_nobody_answered_is_asked_for_again(sites, tmp_path):
+    fields = PRIVATE | {"privacy.epsilon": 1000}
+    sites.meddle = lambda site, message, answer: answer() if message.metadata.message_type == "query" else None
+    with pytest.raises(c2.C2PromptError, match="No site answered in round 0"):
+        sites.run(tmp_path / "run", "config.py:ridge", fields)
+    assert not (tmp_path / "run/releases").exists()
+    sites.meddle = None
+    assert sites.run(tmp_path / "run", "config.py:ridge", fields).report["pooled_accuracy"][0] > 70
+
+
 def test_phases_with_the_same_test_images_stay_apart(sites, images, tmp_path):
     for site in "abc":
         shutil.rmtree(images / site / "phase-1")
