@@ -53,6 +53,7 @@ def build_report(
     experiment, timeline = engine.experiment, engine.timeline
     test = _section(history, "test", timeline, references)
     assert test is not None
+    sites = engine.sites_report(history)
     return {
         "format": FORMAT,
         "config": experiment.settings.to_dict(),
@@ -65,7 +66,7 @@ def build_report(
         "personal_models": engine.mode.method.has_client_models or engine.mode.personal_predictor(state) is not None,
         "references": references,
         "privacy": privacy_report(experiment),
-        "sites": engine.sites_report(history),
+        "sites": sites,
         "class_names": timeline.class_names,
         "tasks": [asdict(task) for task in timeline.tasks],
         "bytes": {way: sum(entry[f"bytes_{way}"] for entry in history.rounds) for way in ("up", "down")},
@@ -82,6 +83,7 @@ def build_report(
             "weights_fingerprint": experiment.weights.fingerprint,
             "data_fingerprint": experiment.data.fingerprint,
             "dataset": experiment.data.dataset,
+            "own_sites": sites is not None or experiment.data.catalogue.sites is not None,
             "aggregator": engine.rule_description,
             "origin": experiment.lineage.origin,
             "method": describe_method(experiment.settings.method.name),

@@ -31,8 +31,9 @@ def read_answers(file: Path, class_names: list[str], split: str) -> list[tuple[i
         return []
     label_of = {spreadsheet_text(readable(name)): label for label, name in enumerate(class_names)}
     with file.open(encoding="utf-8-sig", errors="replace", newline="") as stream:
-        lines = (line for line in csv.DictReader(stream) if line.get("split") == split)
-        named = [(line.get("label"), line.get("prediction_task_free") or line.get("prediction")) for line in lines]
+        lines = [line for line in csv.DictReader(stream) if line.get("split") == split]
+    lines = [line for line in lines if not line.get("client")] or lines  # The server's model, if it has one.
+    named = [(line.get("label"), line.get("prediction_task_free") or line.get("prediction")) for line in lines]
     return [(label_of[true], label_of[given]) for true, given in named if true in label_of and given in label_of]
 
 

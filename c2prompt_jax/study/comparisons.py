@@ -30,8 +30,13 @@ def comparison_plots(benchmark: Benchmark) -> Iterator[Plot]:
 
 
 def _by_phase(row: Row) -> np.ndarray:
-    """The started tasks' mean accuracy, [seed, phase]."""
-    return np.array([np.nanmean(np.array(run.results["accuracy"], float), axis=1) for run in row.runs.values()])
+    """The started tasks' mean accuracy, [seed, phase]. It is NaN where one of them has no score."""
+
+    def of_run(results: dict[str, Any]) -> np.ndarray:
+        accuracy, starts = np.array(results["accuracy"], float), [task["first_phase"] for task in results["tasks"]]
+        return np.asarray(accuracy.mean(1, where=np.arange(len(accuracy))[:, None] >= starts))
+
+    return np.array([of_run(run.results) for run in row.runs.values()])
 
 
 def _spread(values: np.ndarray) -> Any:

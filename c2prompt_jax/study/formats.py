@@ -24,6 +24,7 @@ _ACCENTED = "àáâãäåæçèéêëìíîïñòóôõöøùúûüýÿßÀÁÂ�
 class Section(NamedTuple):
     title: str
     tables: list[Table]
+    csv_title: str = ""
 
 
 def as_text(sections: list[Section]) -> str:
@@ -94,7 +95,7 @@ def table_as_csv(title: str, table: Table) -> str:
 
 
 def as_csv(sections: list[Section]) -> str:
-    return "\n".join(table_as_csv(section.title, table) for section in sections for table in section.tables)
+    return "\n".join(table_as_csv(section.csv_title, table) for section in sections for table in section.tables)
 
 
 def as_latex(sections: list[Section]) -> str:

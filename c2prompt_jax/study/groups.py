@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from c2prompt_jax.base.messages import some
 from c2prompt_jax.runner.display import AVERAGE_NAMES
 from c2prompt_jax.study.display_names import Label, dataset_name, scenario_name
 from c2prompt_jax.study.keys import VARIANTS, key_of, sources_of, split_fields, usual_variants
@@ -43,6 +44,10 @@ class Row:
     def trains(self) -> bool:
         return any(entry["loss"] is not None for entry in self.first.results["rounds"])
 
+    @property
+    def is_bound(self) -> bool:
+        return bool(self.fields["federation.mode"] != "federated")
+
     def values(self, name: str, convention: str = "defined", section: str | None = None) -> dict[int, float]:
         found = {seed: run.metric(name, convention, section) for seed, run in self.runs.items()}
         return {seed: value for seed, value in found.items() if value is not None}
@@ -53,6 +58,7 @@ class Benchmark:
     fields: dict[str, Any]
     rows: list[Row]
     title: str = ""
+    csv_title: str = ""  # By field names. Programs read it, so its form stays.
     heading: str = ""  # What tells it from the other benchmarks of a report.
     notes: list[str] = field(default_factory=list)
 
@@ -68,6 +74,11 @@ class Benchmark:
     @property
     def sample(self) -> Run:
         return self.shown[0].first
+
+    @property
+    def has_own_sites(self) -> bool:
+        """If so, the data says who holds what, and the scenario's partition was not used."""
+        return bool(self.sample.results["provenance"].get("own_sites"))
 
     @property
     def task_wording(self) -> str:
@@ -103,6 +114,7 @@ def _name(benchmarks: list[Benchmark]) -> None:
         path = each.sample.fields["data.path"]
         each.title = ", ".join(filter(None, own)) + (f"; data.path={path}" if "images" in differing and path else "")
         each.title += described(each.fields, further, "; ", short=False)
+        each.csv_title = _csv_title(each, differing)
         distinct = [part for part, *others in zip(own, *parts, strict=True) if set(others) != {part}]
         each.heading = ", ".join(filter(None, distinct))
     repeated = Counter(each.heading for each in benchmarks)
@@ -114,9 +126,20 @@ def _name(benchmarks: list[Benchmark]) -> None:
             each.heading = each.heading or each.title
 
 
+def _csv_title(benchmark: Benchmark, differing: list[str]) -> str:
+    fields = benchmark.sample.fields
+    name = ", ".join(fields[f"{part}.name"] for part in ("data", "scenario", "backbone"))
+    name += f" at {fields['backbone.image_size']} px"
+    name += f"; data.path={fields['data.path']}" if "images" in differing and fields["data.path"] else ""
+    name += ", on validation images" * (benchmark.split == "validation")
+    name += f", private for each {fields['privacy.unit']}" * bool(benchmark.sample.results.get("privacy"))
+    further = [key for key in differing if key not in _IN_EVERY_TITLE or key == "scenario.beta"]
+    return name + described(benchmark.fields, further, "; ", short=False)
+
+
 def _title_parts(benchmark: Benchmark) -> list[str | None]:
     fields, results = benchmark.sample.fields, benchmark.sample.results
-    is_partitioned = not results.get("sites") and fields.get("scenario.beta") is not None
+    is_partitioned = not benchmark.has_own_sites and fields.get("scenario.beta") is not None
     return [
         dataset_name(fields),
         scenario_name(fields),
@@ -143,6 +166,10 @@ def _benchmark(runs: list[Run], display_names: bool) -> Benchmark:
         notes.append(f"Some runs were in {' and some in '.join(precisions)}.")
     if len(runs) > 1 and "dataset" not in runs[0].results["provenance"]:
         notes.append("An earlier release wrote these runs, so their data is known only by its path and class names.")
+    if missed := [
+        run.name for run in runs if any(each["absent"] for each in (run.results.get("sites") or {}).get("tests", ()))
+    ]:
+        notes.append(f"A site missed a test in {some(missed)}. Those scores are over fewer images, or are in no mean.")
     trained = [row.fields for row in listed if row.trains]
     if unequal := [name for name in differing_fields(trained) if name.startswith("train.")]:
         notes.append(f"The methods or their settings differ in {', '.join(unequal)}.")

@@ -41,12 +41,6 @@ _OTHERS = (
         lambda run, _: run.metric("avg", section="task_free") if _task_known(run) else None,
     ),
     Column(
-        "Within the task",
-        "the same logits choose only among the classes of an image's task",
-        HIGHER,
-        lambda run, _: run.metric("avg", section="within_task"),
-    ),
-    Column(
         "Pooled",
         "accuracy over all tasks' images together",
         HIGHER,
@@ -57,6 +51,12 @@ _OTHERS = (
         "accuracy on the domain or the sites that were never trained on",
         HIGHER,
         lambda run, _: (run.results.get("held_out") or {"accuracy": [None]})["accuracy"][-1],
+    ),
+    Column(
+        "Within the task",
+        "the same logits choose only among the classes of an image's task",
+        HIGHER,
+        lambda run, _: run.metric("avg", section="within_task"),
     ),
 )
 _AVERAGE_TITLES = "Avg", "FAA", "ACC"

@@ -26,6 +26,7 @@ from c2prompt_jax.study.groups import Benchmark, benchmarks_of
 from c2prompt_jax.study.metric_columns import chosen_columns
 from c2prompt_jax.study.overview import overview_table
 from c2prompt_jax.study.runs import find_runs
+from c2prompt_jax.study.settings_table import settings_table
 from c2prompt_jax.study.tables import only_rows, require_row, tables_of, unfinished_table
 
 TABLES = ("accuracy", "differences", "further", "cost", "validation", "settings", "overview", "unfinished")
@@ -58,7 +59,9 @@ class Report:
         wanted = _listed(only)
         if strange := [name for name in wanted if name not in TABLES]:
             raise unknown("table", strange[0], TABLES)
-        kept = [Section(title, [each for each in tables if each.name in wanted]) for title, tables in self._sections]
+        kept = [
+            each._replace(tables=[table for table in each.tables if table.name in wanted]) for each in self._sections
+        ]
         return formats.FORMATS[format](kept)
 
     def __str__(self) -> str:
@@ -97,8 +100,9 @@ def report(
     with plain_failures(), matplotlib.rc_context(canvas.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         runs = find_runs(paths)
-        chosen = chosen_columns(_listed(columns))
-        benchmarks, unfinished = only_rows(benchmarks_of(runs, display_names), _listed(rows)), unfinished_table(runs)
+        chosen, shown = chosen_columns(_listed(columns)), _listed(rows)
+        shown += [baseline] if shown and baseline else []
+        benchmarks, unfinished = only_rows(benchmarks_of(runs, display_names), shown), unfinished_table(runs)
         if baseline:
             require_row(benchmarks, baseline, "baseline")
         attention = list(
@@ -111,7 +115,10 @@ def report(
             else (first if len(paths) == 1 and first.is_dir() else first.parent) / "report"
         )
 
-        sections = [Section(each.title, tables_of(each, convention, baseline, chosen)) for each in benchmarks]
+        sections = [
+            Section(each.title, [*tables_of(each, convention, baseline, chosen), settings_table(each)], each.csv_title)
+            for each in benchmarks
+        ]
         plots = [_plots(each) for each in benchmarks]
         suffixes = [f"-benchmark{number}" * (len(benchmarks) > 1) for number in range(1, len(benchmarks) + 1)]
         overview = overview_table(benchmarks, chosen if columns else chosen[:1], convention)
@@ -181,7 +188,7 @@ def _write(folder: Path, parts: list[tuple[Section, Iterable[Plot], str]], title
     for section, plots, suffix in parts:
         for table in section.tables:
             (folder / f"{table.name}{suffix}.csv").write_text(
-                formats.table_as_csv(section.title, table), "utf-8-sig", "replace"
+                formats.table_as_csv(section.csv_title, table), "utf-8-sig", "replace"
             )
         figures = []
         for name, caption, figure in plots:

@@ -8,19 +8,14 @@ import numpy as np
 from scipy import stats
 
 from c2prompt_jax.base.errors import unknown
-from c2prompt_jax.base.messages import some
-from c2prompt_jax.config import base_config, experiment_fields
 from c2prompt_jax.study.display_names import METHODS, Label
 from c2prompt_jax.study.further_scores import FURTHER_SCORES
 from c2prompt_jax.study.groups import Benchmark, Row
-from c2prompt_jax.study.labels import differing_fields, value_text
 from c2prompt_jax.study.metric_columns import HIGHER, LOWER, Column, title_in
 from c2prompt_jax.study.paper import paper_rows
 from c2prompt_jax.study.runs import Run
 
 _ARROWS = {HIGHER: "↑", LOWER: "↓"}
-_ALWAYS_SHOWN = "train.epochs", "train.batch_size", "train.optimizer", "train.learning_rate", "train.augment"
-_SHOWN_IF_CHANGED = "data.", "backbone.", "federation.", "privacy.", "evaluation."
 
 
 class Number(NamedTuple):
@@ -50,7 +45,7 @@ class Table:
     rows: list[dict[str, Entry]]
     notes: list[str] = field(default_factory=list)
     better: dict[str, int] = field(default_factory=dict)  # By column, `HIGHER` or `LOWER`.
-    quoted: int = 0  # The last so many rows are another paper's figures, and are never marked as the best.
+    unranked: Collection[int] = ()  # Rows that are never marked as the best: bounds, and another paper's figures.
 
     @property
     def columns(self) -> list[str]:
@@ -69,11 +64,11 @@ class Table:
         return "-" if entry is None else " ".join((entry.display if isinstance(entry, Label) else str(entry)).split())
 
     def is_best(self, row: dict[str, Entry], column: str) -> bool:
-        """Among our own rows, as they are printed. If all are equal, none is."""
+        """As the figures are printed. If all are equal, none is."""
         scores = {
             id(each): self.better[column] * round(entry.value, entry.decimals)
-            for each in self.rows[: len(self.rows) - self.quoted]
-            if column in self.better and isinstance(entry := each.get(column), Number)
+            for index, each in enumerate(self.rows)
+            if column in self.better and index not in self.unranked and isinstance(entry := each.get(column), Number)
         }
         return len(set(scores.values())) > 1 and scores.get(id(row)) == max(scores.values())
 
@@ -85,7 +80,6 @@ def tables_of(benchmark: Benchmark, convention: str | None, baseline: str | None
         _further(benchmark),
         _cost(benchmark),
         _validation(benchmark),
-        _settings(benchmark),
     ]
     return [table for table in tables if table.rows]
 
@@ -127,9 +121,13 @@ def legend(columns: Mapping[str, Column]) -> str:
     return " ".join(f"{title} {_ARROWS[column.better]}: {column.meaning}." for title, column in columns.items())
 
 
+def convention_of(benchmark: Benchmark, chosen: str | None) -> str:
+    return chosen or ("published" if paper_rows(benchmark) else "defined")
+
+
 def _accuracy(benchmark: Benchmark, convention: str | None, columns: list[Column]) -> Table:
     published, task_known = paper_rows(benchmark), benchmark.sample.results.get("task_known", True)
-    convention = convention or ("published" if published else "defined")
+    convention = convention_of(benchmark, convention)
     titled = {title_in(benchmark, column): column for column in columns}
     rows = [
         _named(row)
@@ -145,7 +143,7 @@ def _accuracy(benchmark: Benchmark, convention: str | None, columns: list[Column
             for title, each in titled.items()
             if each.metric in figures and (convention == "published" or each.metric in ("avg", "aia", "fm"))
         }
-        rows.append({"Method": f"{method} (the paper's)", **comparable})
+        rows += [{"Method": f"{method} (the paper's)", **comparable}] if comparable else []
     notes = [
         f"Percent on {benchmark.split} images, {'with' if task_known else 'without'} the task given, "
         f"in the {convention} convention. Mean ± standard deviation over seeds.",
@@ -157,7 +155,8 @@ def _accuracy(benchmark: Benchmark, convention: str | None, columns: list[Column
     if len(benchmark.shown) < len(benchmark.rows):
         notes.append("Where a method has several settings, this is the one that is best on validation images.")
     better = {title: each.better for title, each in titled.items()}
-    return Table("accuracy", "Accuracy", rows, notes, better, len(published))
+    unranked = {*range(len(rows))} - {index for index, row in enumerate(benchmark.shown) if not row.is_bound}
+    return Table("accuracy", "Accuracy", rows, notes, better, unranked)
 
 
 def _differences(benchmark: Benchmark, baseline: str | None) -> Table:
@@ -241,29 +240,6 @@ def _validation(benchmark: Benchmark) -> Table:
     ]
     notes = ["A method's settings are compared over the seeds that all of them have."]
     return Table("validation", "On validation images", rows, notes)
-
-
-def _settings(benchmark: Benchmark) -> Table:
-    """The protocol in full, and whatever else is not a default. A row's own settings are in its label."""
-    fields, shown = benchmark.sample.fields, benchmark.shown
-    defaults = experiment_fields(base_config("linear", fields["scenario.name"]).to_dict())
-    of_rows = differing_fields([row.first.fields for row in shown])
-    trained = [row.first.fields for row in shown if row.trains]
-    values = {
-        name: value
-        for name, value in fields.items()
-        if name not in of_rows and value is not None
-        if name.startswith("scenario.") or (name.startswith(_SHOWN_IF_CHANGED) and value != defaults.get(name))
-    }
-    for name in (name for name in (trained[0] if trained else ()) if name.startswith("train.")):
-        if name not in differing_fields(trained) and (name in _ALWAYS_SHOWN or trained[0][name] != defaults.get(name)):
-            values[name] = trained[0][name]
-    seeds = some(sorted({seed for row in shown for seed in row.runs}), 20)
-    listed = {"data.name": fields["data.name"], "backbone.name": fields["backbone.name"], **values, "seed": seeds}
-    rows: list[dict[str, Entry]] = [{"Setting": name, "Value": value_text(name, each)} for name, each in listed.items()]
-    return Table(
-        "settings", "Settings", rows, ["Those that all rows share. Any other is at its default, or in a label."]
-    )
 
 
 def _named(row: Row) -> dict[str, Entry]:

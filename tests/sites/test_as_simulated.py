@@ -127,7 +127,8 @@ def test_the_work_directory_is_an_ordinary_one_and_needs_no_image(tmp_path):
     assert model.class_names[model.predict(red)[0]] == "red"
     np.testing.assert_array_equal(c2.load(tmp_path / "run").logits(red), model.logits(red))
     c2.report(tmp_path / "run", output=tmp_path / "report")
-    assert "ridge" in next((tmp_path / "report").glob("*.html")).read_text()
+    page = (tmp_path / "report/report.html").read_text()
+    assert "Ridge" in page and "β" not in page and "scenario.beta" not in page
     assert not list((tmp_path / "run").glob("predictions*"))
     with pytest.raises(c2.C2PromptError, match="trained at real sites"):
         c2.audit(tmp_path / "run")

@@ -122,7 +122,7 @@ def test_a_site_that_misses_the_last_test_leaves_its_own_tasks_unscored(sites, t
     assert np.isnan(result.accuracy[-1]).tolist() == [False, False, True, False, False]
     assert list(result.report["sites"]["tests"][-1]["absent"]) == ["c"]
     assert "Site c was left out of the test after round 3" in capsys.readouterr().out
-    c2.report(tmp_path / "run")
+    assert "A site missed a test in run" in str(c2.report(tmp_path / "run"))
 
 
 def test_with_nobody_answering_the_run_stops_and_resumes(sites, images, tmp_path):

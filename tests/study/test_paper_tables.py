@@ -21,9 +21,10 @@ SAMPLE = ROOT / "tests/samples/workdir-format-3"
 FIGURES = {"c2prompt": {0.5: (80, 3), 0.1: (70, 5)}, "fed_l2p": {0.5: (60, 2), 0.1: (75, 9)}, "ridge": {0.5: (50, 2)}}
 
 
-def write_run(folder, method, beta, average=50.0, forgetting=1.0):
+def write_run(folder, method, beta, average=50.0, forgetting=1.0, /, **changes):
     stored, config = json.loads((SAMPLE / "results.json").read_text()), c2.base_config(method, "class_incremental")
     config.data.path, config.scenario.beta, config.train.epochs = "/somewhere/=birds", beta, 7
+    config.update(changes)
     config.scenario.rounds_per_phase = stored["config"]["scenario"]["rounds_per_phase"]
     stored["config"] = resolve(config).to_dict()
     stored["provenance"] |= {"aggregator": None, "method": None}
@@ -74,6 +75,22 @@ def test_a_report_names_the_dataset_and_the_settings(runs):
     settings = {row["Setting"]: row["Value"] for row in csv.DictReader(report.tables("csv", "settings").splitlines())}
     assert {"scenario.beta": "0.5", "scenario.clients": "10", "train.epochs": "7"}.items() <= settings.items()
     assert "data.test_share" not in settings
+
+
+def test_csv_files_keep_their_released_title(runs):
+    first = next(csv.DictReader(c2.report(runs).tables("csv", "accuracy").splitlines()))
+    assert first["Benchmark"].startswith("folder, class_incremental, ") and first["Benchmark"].endswith(
+        "px; scenario.beta=0.1"
+    )
+
+
+def test_a_rows_own_settings_are_listed_and_a_bound_is_never_the_best(runs):
+    write_run(runs, "powder", 0.5, 99, method={"temperature": 7.0}, federation={"mode": "central"})
+    report = c2.report(*runs.glob("*-0.5"))
+    assert "| method.temperature | 7.0 | Powder mode=central |" in report.tables("markdown", "settings")
+    assert "| 99.00 |" in report.tables("markdown", "accuracy") and "| **80.00** |" in report.tables(
+        "markdown", "accuracy"
+    )
 
 
 def test_every_method_has_a_name_of_its_own():
