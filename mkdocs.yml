@@ -31,6 +31,7 @@ nav:
       - sites.md
       - privacy.md
       - machines.md
+      - reproducing.md
       - aggregators.md
       - new-method.md
       - checking-a-method.md
@@ -48,6 +49,4 @@ nav:
       - cache.md
   - Results:
       - results.md
-      - comparison.md
-      - benchmarks.md
       - performance.md

@@ -8,7 +8,7 @@ The paper's figures (Table 5), not ours:
     Powder    95.78  95.83   0.35  2.03  -0.36  1.74
     C²Prompt  97.32  96.78  -0.05  2.57   0.31  2.82
 
-We have not run this config in full. docs/benchmarks.md has the command for each row.
+We have not run this config in full. docs/reproducing.md has the command for each row.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     python launch.py --config=configs/cifar100_fcil_small.py[:METHOD] [--config.data.path=CIFAR_100_FOLDER]
 
-docs/comparison.md gives the measured time and accuracy.
+docs/results.md gives the measured time and accuracy.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     python launch.py --config=configs/cifar100_small.py [--config.data.path=CIFAR_100_FOLDER]
 
-docs/benchmarks.md gives the measured time and accuracy.
+docs/results.md gives the measured time and accuracy.
 """
 
 from ml_collections import ConfigDict

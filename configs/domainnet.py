@@ -8,7 +8,7 @@ The paper's figures (Table 1), not ours:
     Powder    75.98  77.28   0.10  1.28  0.14  1.40
     C²Prompt  78.88  77.55  -0.02  3.87  0.23  4.05
 
-We have not run this config in full. docs/benchmarks.md has the command for each row.
+We have not run this config in full. docs/reproducing.md has the command for each row.
 """
 
 from ml_collections import ConfigDict

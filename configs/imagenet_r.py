@@ -8,7 +8,7 @@ The paper's figures (Table 1), not ours:
     Powder    84.69  84.08  -0.54  4.48  1.95  6.04
     C²Prompt  87.20  85.93  -0.36  7.63  1.12  8.52
 
-We have not run this config in full. docs/benchmarks.md has the command for each row.
+We have not run this config in full. docs/reproducing.md has the command for each row.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,7 @@
     python launch.py --config=configs/pacs_small.py[:METHOD] --config.data.path=PACS_FOLDER
 
 Any <domain>/<class>/<image> folder works: name its held-out domain, or None, as scenario.held_out.
-For DomainNet, set data.name=domainnet. docs/comparison.md gives the measured time and accuracy.
+For DomainNet, set data.name=domainnet. docs/results.md gives the measured accuracy.
 """
 
 from ml_collections import ConfigDict

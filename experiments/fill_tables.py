@@ -22,28 +22,84 @@ RESULTS = Path(__file__).with_name("results")
 PAGES = [Path(__file__).parent.with_name("docs") / name for name in ("results.md", "new-knowledge.md", "privacy.md")]
 
 
-def report(folder, tables, *baseline):
-    """The tables of `c2prompt report`, without drawing its figures."""
-    sections = []
-    for benchmark in benchmarks_of(find_runs([RESULTS / folder]), display_names=False):
-        made = tables_of(benchmark, None, " ".join(baseline) or None, chosen_columns([]))
-        sections.append(Section(benchmark.title, [table for table in made if table.name in tables.split(",")]))
-    return as_markdown(sections)
+def _benchmarks(sweeps):
+    """Of one sweep, or of several joined by +."""
+    return benchmarks_of(find_runs([RESULTS / sweep for sweep in sweeps.split("+")]), display_names=False)
 
 
-def weights(folder):
+def ranking(sweeps, columns, *baseline):
+    """Some columns of `c2prompt report`'s tables, side by side, with the most accurate row first."""
+    benchmarks, tables = _benchmarks(sweeps), []
+    for benchmark in benchmarks:
+        entries, better = defaultdict(dict), {}
+        for table in tables_of(benchmark, None, " ".join(baseline) or None, chosen_columns([])):
+            better |= table.better
+            for row in table.rows if table.name in ("accuracy", "differences", "cost") else ():
+                entries[row["Method"]] |= row
+        average, titles = benchmark.average_name, columns.replace("_", " ").split(",")
+        titles = [average if title == "Accuracy" else title for title in titles]
+        rows = [
+            {"Method": label} | {title: _cell(row, title) for title in titles}
+            for label, row in sorted(entries.items(), key=lambda item: -item[1][average].value)
+        ]
+        tables.append(_markdown(benchmark.heading if len(benchmarks) > 1 else _files(sweeps), rows, better))
+    return "\n".join(tables)
+
+
+def _cell(row, title):
+    if title == "Interval" and "to" in row:
+        return f"{row['95 % from'].value:z.1f} to {row['to'].value:z.1f}"
+    entry = row.get("Of them, training" if title == "Training seconds" else title)
+    return entry and entry._replace(decimals=min(entry.decimals, 1))
+
+
+def _files(sweeps):
+    return " and ".join(f"{sweep}.yaml" for sweep in sweeps.split("+"))
+
+
+def single_runs(*sweeps):
+    """A row for each sweep, and a column for each method."""
+    rows = [
+        {"Sweep": f"{sweep}.yaml"}
+        | {row.label: Number.mean_of(row.values("avg").values(), 1) for row in _benchmarks(sweep)[0].rows}
+        for sweep in sweeps
+    ]
+    return _markdown("Final accuracy with seed 0", rows)
+
+
+def trials(sweep):
+    """The setting that each method did best with."""
+    benchmarks, tables = _benchmarks(sweep), []
+    for benchmark in benchmarks:
+        by_method = defaultdict(dict)
+        for row in benchmark.rows:
+            (accuracy,) = row.values("avg", section="validation").values()
+            method, _, setting = row.label.partition(" ")
+            by_method[method][setting or "its defaults"] = accuracy
+        rows = [
+            {"Method": method, "Trials": Number(len(tried), decimals=0), "Best setting": max(tried, key=tried.get)}
+            | {"Best": Number(max(tried.values()), decimals=1), "Worst": Number(min(tried.values()), decimals=1)}
+            for method, tried in by_method.items()
+        ]
+        tables.append(_markdown(benchmark.heading, rows))
+    return "\n".join(tables)
+
+
+def weights(*sweeps):
     rows = []
-    for row in (
-        row for benchmark in benchmarks_of(find_runs([RESULTS / folder]), display_names=False) for row in benchmark.rows
-    ):
-        rounds = [entry["diagnostics"] for run in row.runs.values() for entry in run.results["rounds"]]
-        if all(rounds):
-            own, within = (
-                100 * np.mean([each[name] for each in rounds]) for name in ("self_weight", "within_client_weight")
-            )
-            shares = {"itself": own, "its client's others": within - own, "other clients": 100 - within}
-            rows.append({"Method": row.label} | {name: Number(share, decimals=1) for name, share in shares.items()})
-    return _markdown("Where a component's weight in W goes, in percent", rows)
+    for sweep in sweeps:
+        for row in (row for benchmark in _benchmarks(sweep) for row in benchmark.rows):
+            rounds = [entry["diagnostics"] for run in row.runs.values() for entry in run.results["rounds"]]
+            if all(rounds):
+                own, within = (
+                    100 * np.mean([each[name] for each in rounds]) for name in ("self_weight", "within_client_weight")
+                )
+                shares = {"itself": own, "its client's others": within - own, "other clients": 100 - within}
+                rows.append(
+                    {"Sweep": f"{sweep}.yaml", "Method": row.label}
+                    | {name: Number(share, decimals=1) for name, share in shares.items()}
+                )
+    return _markdown("Where a component's mixing weight goes, in percent", rows)
 
 
 def inside_lcdc():
@@ -62,11 +118,13 @@ def other_heads():
     tables = []
     for config, by_seed in json.loads((RESULTS / "other_heads.json").read_bytes()).items():
         scores = {name: np.array([seed[name] for seed in by_seed.values()]) for name in next(iter(by_seed.values()))}
-        rows = [
-            {"Head": name, "Accuracy": Number.mean_of(own)}
-            | ({} if name == "c2prompt_plus" else paired_difference(own - scores["c2prompt_plus"]))
-            for name, own in scores.items()
-        ]
+        rows = []
+        for name, own in scores.items():
+            paired = {} if name == "c2prompt_plus" else paired_difference(own - scores["c2prompt_plus"])
+            rows.append(
+                {"Head": name, "Accuracy": Number.mean_of(own, 1)}
+                | {title: _cell(paired, title) for title in ("Difference", "Interval")}
+            )
         tables.append(_markdown(f"{config}_validation.py", rows))
     return "\n".join(tables)
 
@@ -80,10 +138,7 @@ SCORES = {
 
 def gains(folder, scores, *baseline):
     """One table for a sweep. The first score is compared with that of the `baseline`, or else of the first row."""
-    benchmarks, titles = (
-        benchmarks_of(find_runs([RESULTS / folder]), display_names=False),
-        scores.replace("_", " ").split(","),
-    )
+    benchmarks, titles = _benchmarks(folder), scores.replace("_", " ").split(",")
     varied = differing_fields([{name: each.fields[name] for name in each.fields if "." in name} for each in benchmarks])
     rows = []
     for benchmark in benchmarks:
@@ -131,15 +186,25 @@ def privacy_curve():
     return _markdown("Final accuracy, and the audit of ridge's class means", rows)
 
 
-def _markdown(title, rows):
-    return as_markdown([Section("", [Table("", title, rows)])])
+def _markdown(title, rows, better=None):
+    return as_markdown([Section("", [Table("", title, rows, better=better or {})])])
 
 
 def filled(page):
     """Titles become captions, and the report's footnotes go, since the page says the same once."""
     makers = {
         maker.__name__: maker
-        for maker in (report, weights, inside_lcdc, other_heads, gains, new_backbone, privacy_curve)
+        for maker in (
+            ranking,
+            single_runs,
+            trials,
+            weights,
+            inside_lcdc,
+            other_heads,
+            gains,
+            new_backbone,
+            privacy_curve,
+        )
     }
 
     def block(match):
