@@ -64,8 +64,8 @@ def head_with(**parts):
 
 def check(method, only=None, **options):
     """On one scenario, and with `only` that check beside the shapes."""
-    names = "resuming export batch_independence padding micro_batches rows empty_client dropout learning".split()  # noqa: SIM905
-    skip = [name for name in names if only not in (None, name)]
+    names = "resuming export batch_independence padding micro_batches rows empty_client dropout sites learning"
+    skip = [name for name in names.split() if only not in (None, name)]
     return check_method(method, scenarios="class_incremental", skip=skip, **options)
 
 

@@ -131,5 +131,9 @@ def test_unusual_but_sound_methods_pass(method):
     assert check(method) is None
 
 
+def test_a_class_that_a_factory_made_can_go_to_sites():
+    assert check(head_with(objective=Noisy(), model=FromPixels), only="sites") is None
+
+
 def test_a_rule_with_state_resumes():
     assert check(Head, only="resuming", fields={"aggregator.rule": "fedadam"}) is None

@@ -1,26 +1,41 @@
-"""What every method must do in every scenario."""
+"""What every method must do in every scenario. `C2PROMPT_TEST_EVERY_METHOD=1` tries all pairs of the two."""
 
+import os
 import shutil
 
 import numpy as np
 import pytest
 
 import c2prompt_jax as c2
-from c2prompt_jax.base.names import METHOD_FOLDERS
 from tests.colours import SCENARIOS, colour_config, colours, scores
 from tests.toys import assert_agree, assert_identical
 
 pytestmark = pytest.mark.slow
 
-ON_DOMAINS = ("lorm", "fed_mos", "stsa", "lwf", "regmean", "glfc", "fedweit")  # Between them, every shared part.
 # Without the task, `check_method` tries every method, and `test_forgetting.py` what the other baselines retain.
+CHOSEN = {
+    "class_incremental": ("c2prompt", "c2prompt_plus", "fed_l2p", "fed_cprompt", "linear", "ridge"),
+    "domains": (
+        "c2prompt",
+        "c2prompt_plus",
+        "fed_dual",
+        "ncm",
+        "lorm",
+        "fed_mos",
+        "stsa",
+        "lwf",
+        "regmean",
+        "glfc",
+        "fedweit",
+    ),
+}  # Between them, those on domains use every shared part.
 # Methods whose clients have the only models are in `new_knowledge/test_models.py`.
 CASES = [
     (method, scenario)
     for method in c2.methods.NAMES
     for scenario in SCENARIOS
     if not c2.methods.find(method).has_client_models
-    if scenario == "overlapping" or METHOD_FOLDERS[method] in ("prompting", "frozen") or method in ON_DOMAINS
+    if scenario == "overlapping" or method in CHOSEN[scenario] or os.environ.get("C2PROMPT_TEST_EVERY_METHOD")
 ]
 
 

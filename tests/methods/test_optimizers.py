@@ -79,7 +79,7 @@ def test_a_run_with_a_transformation_is_stored_by_its_fingerprint(tmp_path):
         c2.fork(tmp_path, 1, data=colours())
     images = colours().images[:3]
     assert_identical(c2.load(c2.export(tmp_path, tmp_path / "model")).logits(images), c2.load(tmp_path).logits(images))
-    assert "linear" in c2.report(tmp_path).tables()
+    assert ",linear," in c2.report(tmp_path).tables("csv")
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,8 @@ class Names:
         module = value.__name__ if inspect.ismodule(value) else str(value.__module__)
         if module.partition(".")[0] in self._packages or module.startswith(("<run_path>", "__main__")):
             return True
+        if isinstance(value, type) and issubclass(value, Method):  # One made by `type()` has abc as its module.
+            return not module.startswith(_PACKAGE)
         try:
             return is_users_file(inspect.getfile(value))
         except (TypeError, OSError):  # It is built in, or its module was a user's and has been forgotten.
