@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: 240
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -22,3 +22,5 @@ jobs:
             3.11
       - run: sudo apt-get update && sudo apt-get install -y --no-install-recommends texlive-latex-recommended
       - run: .ci/run
+        env:
+          C2PROMPT_TEST_EVERY_METHOD: 1

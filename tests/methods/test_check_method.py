@@ -1,5 +1,9 @@
-"""`check_method` passes sound methods, refuses wrong arguments, and leaves nothing behind."""
+"""`check_method` passes sound methods, refuses wrong arguments, and leaves nothing behind.
 
+`C2PROMPT_TEST_EVERY_METHOD=1` puts every built-in method through it, instead of one of each kind.
+"""
+
+import os
 import runpy
 import tempfile
 from pathlib import Path
@@ -23,12 +27,14 @@ QUICK = {
 }  # Two tuned blocks compile sooner than twelve.
 
 
-WITH_A_SERVERS_MODEL = [name for name in methods.NAMES if not methods.find(name).has_client_models]
+CHECKED = ["linear", "ridge", "c2prompt_plus", "fed_l2p", "lorm", "regmean", "glfc", "fade"]
+if os.environ.get("C2PROMPT_TEST_EVERY_METHOD"):
+    CHECKED = [name for name in methods.NAMES if not methods.find(name).has_client_models]
 UNLABELLED = {"scenario.unlabelled": "striped", "scenario.groups": 1, "scenario.clients": 3}
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "linear" else pytest.param(name, marks=pytest.mark.slow) for name in WITH_A_SERVERS_MODEL]
+    "name", [name if name == "linear" else pytest.param(name, marks=pytest.mark.slow) for name in CHECKED]
 )
 def test_built_in_methods_pass(name):
     quick = {f"method.{field}": QUICK[field] for field in QUICK.keys() & vars(methods.find(name).Settings())}

@@ -12,7 +12,7 @@ from tests.toys import assert_agree, assert_identical
 
 pytestmark = pytest.mark.slow
 
-# Without the task, `check_method` tries every method, and `test_forgetting.py` what the other baselines retain.
+# Without the task, `test_check_method.py` tries further methods, and `test_forgetting.py` what the baselines retain.
 CHOSEN = {
     "class_incremental": ("c2prompt", "c2prompt_plus", "fed_l2p", "fed_cprompt", "linear", "ridge"),
     "domains": (
