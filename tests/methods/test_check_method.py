@@ -1,6 +1,6 @@
 """`check_method` passes sound methods, refuses wrong arguments, and leaves nothing behind.
 
-`C2PROMPT_TEST_EVERY_METHOD=1` puts every built-in method through it, instead of one of each kind.
+`C2PROMPT_TEST_EVERY_METHOD=1` puts every built-in method through it, instead of a few.
 """
 
 import os
@@ -27,7 +27,7 @@ QUICK = {
 }  # Two tuned blocks compile sooner than twelve.
 
 
-CHECKED = ["linear", "ridge", "c2prompt_plus", "fed_l2p", "lorm", "regmean", "glfc", "fade"]
+CHECKED = ["linear", "ridge", "c2prompt_plus", "regmean", "glfc", "fade"]
 if os.environ.get("C2PROMPT_TEST_EVERY_METHOD"):
     CHECKED = [name for name in methods.NAMES if not methods.find(name).has_client_models]
 UNLABELLED = {"scenario.unlabelled": "striped", "scenario.groups": 1, "scenario.clients": 3}

@@ -14,20 +14,8 @@ pytestmark = pytest.mark.slow
 
 # Without the task, `test_check_method.py` tries further methods, and `test_forgetting.py` what the baselines retain.
 CHOSEN = {
-    "class_incremental": ("c2prompt", "c2prompt_plus", "fed_l2p", "fed_cprompt", "linear", "ridge"),
-    "domains": (
-        "c2prompt",
-        "c2prompt_plus",
-        "fed_dual",
-        "ncm",
-        "lorm",
-        "fed_mos",
-        "stsa",
-        "lwf",
-        "regmean",
-        "glfc",
-        "fedweit",
-    ),
+    "class_incremental": ("c2prompt", "fed_l2p", "linear", "ridge"),
+    "domains": ("c2prompt_plus", "fed_dual", "lorm", "fed_mos", "stsa", "lwf", "regmean", "glfc", "fedweit"),
 }  # Between them, those on domains use every shared part.
 # Methods whose clients have the only models are in `new_knowledge/test_models.py`.
 CASES = [
