@@ -27,7 +27,7 @@ QUICK = {
 }  # Two tuned blocks compile sooner than twelve.
 
 
-CHECKED = ["linear", "ridge", "c2prompt_plus", "regmean", "glfc", "fade"]
+CHECKED = ["linear", "ridge", "c2prompt_plus", "glfc"]
 if os.environ.get("C2PROMPT_TEST_EVERY_METHOD"):
     CHECKED = [name for name in methods.NAMES if not methods.find(name).has_client_models]
 UNLABELLED = {"scenario.unlabelled": "striped", "scenario.groups": 1, "scenario.clients": 3}

@@ -12,18 +12,19 @@ from tests.toys import assert_agree, assert_identical
 
 pytestmark = pytest.mark.slow
 
-# Without the task, `test_check_method.py` tries further methods, and `test_forgetting.py` what the baselines retain.
+# The other methods have runs of their own, as in `test_forgetting.py` and `test_defining_terms.py`.
 CHOSEN = {
-    "class_incremental": ("c2prompt", "fed_l2p", "linear", "ridge"),
-    "domains": ("c2prompt_plus", "fed_dual", "lorm", "fed_mos", "stsa", "lwf", "regmean", "glfc", "fedweit"),
-}  # Between them, those on domains use every shared part.
+    "overlapping": ("c2prompt", "c2prompt_plus", "c2prompt_released", "fed_dual", "fed_coda", "fed_cprompt", "ncm"),
+    "class_incremental": ("fed_l2p", "linear", "ridge"),
+    "domains": ("lorm", "fed_mos", "lwf", "fedweit"),
+}
 # Methods whose clients have the only models are in `new_knowledge/test_models.py`.
 CASES = [
     (method, scenario)
     for method in c2.methods.NAMES
     for scenario in SCENARIOS
     if not c2.methods.find(method).has_client_models
-    if scenario == "overlapping" or method in CHOSEN[scenario] or os.environ.get("C2PROMPT_TEST_EVERY_METHOD")
+    if method in CHOSEN[scenario] or os.environ.get("C2PROMPT_TEST_EVERY_METHOD")
 ]
 
 

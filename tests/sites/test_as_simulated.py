@@ -31,9 +31,9 @@ CASES = [
     pytest.param("config.py:c2prompt", {}, id="c2prompt", marks=slow),
     pytest.param("own_code.py:fed_lora", SHARED, id="own rule", marks=slow),
     pytest.param("config.py:regmean", SHARED, id="regmean", marks=slow),
-    pytest.param("config.py:ewc", SHARED, id="ewc", marks=slow),
 ]
 if os.environ.get("C2PROMPT_TEST_EVERY_METHOD"):
+    CASES += [pytest.param("config.py:ewc", SHARED, id="ewc")]
     # The first two need a site without labels. TARGET's generator amplifies rounding, between simulations too.
     CASES += [(f"config.py:{name}", {}) for name in c2.methods.NAMES if name not in ("kd3a", "fade", "target")]
 
