@@ -148,12 +148,16 @@ class Evaluate(Request):
 
 
 class Trained(NamedTuple):
+    """What `Clients.minimise` returns: the trained values, and the objective's tally summed over the steps."""
+
     params: PyTree
     tally: PyTree
     losses: Array  # [K] the mean over steps
 
 
 class Mapped(NamedTuple):
+    """What `Clients.map` returns: a value for each image of each client, and which of them are not padding."""
+
     values: PyTree  # [K, image, ...], padded with zeros
     mask: Array  # [K, image]
 

@@ -1,5 +1,7 @@
 """The guides' code and the examples run, on a tiny backbone."""
 
+import functools
+import inspect
 import re
 import runpy
 
@@ -15,6 +17,7 @@ TINY = {"backbone.name": "random:tiny", "backbone.image_size": 12, "method.block
 
 @pytest.fixture(autouse=True)
 def tiny(monkeypatch, tmp_path):
+    @functools.wraps(c2.get_config)
     def get_config(name, method=None, real=c2.get_config):
         config = real(name, method)
         for field in TINY.keys() & fields_in(config).keys():
@@ -76,6 +79,18 @@ def test_the_reference_has_every_public_name():
     page, modules = (ROOT / "docs/api.md").read_text(), [getattr(c2, name) for name in c2.__all__]
     names = [*c2.__all__, *(name for module in modules for name in getattr(module, "__all__", ()))]
     assert [name for name in names if not re.search(rf"[`.]{name}[`.(]", page)] == []
+
+
+def test_every_public_function_and_class_has_a_docstring():
+    modules = [c2, *filter(inspect.ismodule, (getattr(c2, name) for name in c2.__all__))]
+    public = [getattr(module, name) for module in modules for name in module.__all__]
+    # A dataclass or NamedTuple without a docstring is given its signature as one.
+    bare = [
+        each.__name__
+        for each in filter(callable, public)
+        if not each.__doc__ or each.__doc__.startswith(f"{each.__name__}(")
+    ]
+    assert bare == []
 
 
 def test_the_page_of_docstrings_has_every_public_name():

@@ -17,6 +17,7 @@ Heads = dict[str, Array]
 
 
 def initial_heads(federation: Federation) -> Heads:
+    """A head for each task, all with the same values: `weight` [T, Y, D] and `bias` [T, Y]."""
     tasks, classes = federation.task_classes.shape
     bound = federation.width**-0.5
     shared = random_for(federation.seed, "head").uniform(-bound, bound, (classes, federation.width + 1))
@@ -32,6 +33,7 @@ def initial_class_head(federation: Federation) -> Heads:
 
 
 def apply_head(head: Heads, features: Array) -> Array:
+    """The logits [B, Y] that one head gives features [B, D]."""
     return einsum("bd,yd->by", features, head["weight"]) + head["bias"]
 
 
