@@ -11,7 +11,7 @@
 - {config: *incremental, seeds: 100, methods: "fed_lora, lorm", vary: &factors {method.encoder_learning_rate: [5e-4, 3e-3]}}
 - {config: *incremental, seeds: 100, methods: pilora, vary: &prototypes {train.learning_rate: [0.005, 0.05]}}
 - {config: *incremental, seeds: 100, methods: fed_mos, vary: &adapters {method.encoder_learning_rate: [0.05, 0.005]}}
-- {config: *incremental, seeds: 100, methods: &whole_model "fedavg, ewc, lwf, fisher_avg, regmean, ccvr, fedproto", vary: &weights {method.encoder_learning_rate: [1e-5, 5e-5]}}
+- {config: *incremental, seeds: 100, methods: &whole_model "fedavg, ewc, lwf, fisher_avg, regmean, ccvr, fedproto", vary: &weights {method.encoder_learning_rate: [2e-6, 1e-5]}}
 - config: *incremental
   seeds: 100
   methods: target
