@@ -2,6 +2,7 @@
 
 import _thread
 import io
+import logging
 import os
 import sys
 import threading
@@ -35,6 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Whatever was half built complains when it is collected, which may be as late as the process's exit.
         sys.unraisablehook = lambda dropped: None
         warnings.simplefilter("ignore")
+        logging.getLogger("absl").setLevel(logging.CRITICAL)  # So do Orbax's threads, after a second Ctrl-C.
         print("\nInterrupted. The same command goes on from the last finished round.", file=sys.stderr)
         return 130
     return 0

@@ -1,6 +1,7 @@
 """Orbax checkpoints by round. Each holds the server's state, a JSON record, the rule's and the clients' memory.
 
 The arrays' names are their paths in the pytrees, and every part has a checksum.
+Ctrl-C waits for a save or a read, since Orbax would either lose it or leave its threads running.
 """
 
 import hashlib
@@ -21,6 +22,7 @@ import numpy as np
 
 from c2prompt_jax.base.arrays import PyTree, named_leaves
 from c2prompt_jax.base.errors import C2PromptError, first_line
+from c2prompt_jax.base.interrupts import deferring_interrupt
 from c2prompt_jax.base.messages import library_logs_from, note, some
 from c2prompt_jax.base.names import RULE_ENTRY
 from c2prompt_jax.store.migrations import split_off_client_memory
@@ -53,6 +55,7 @@ class Checkpoints:
         names = [entry.name for entry in self._folder.glob("round-*")]
         return sorted((int(name[6:]) for name in names if re.fullmatch(r"round-[0-9]{4,}", name)), reverse=True)
 
+    @deferring_interrupt()
     def save(self, rounds_done: int, state: PyTree, record: Any, memory: PyTree = None, clients: PyTree = None) -> None:
         parts = dict(zip(_CHECKSUMS, map(_named_arrays, jax.device_get((state, [memory], clients))), strict=True))
         checksums = {_CHECKSUMS[name]: checksum(parts[name], record if name == "state" else None) for name in parts}
@@ -80,6 +83,7 @@ class Checkpoints:
             )
         return None
 
+    @deferring_interrupt()
     def read(self, number: int, template: PyTree, memory: PyTree = None, clients: PyTree = None) -> Checkpoint:
         try:
             return self._read(number, template, memory, clients)
