@@ -18,6 +18,8 @@ CHOSEN = {
     "class_incremental": ("fed_l2p", "linear", "ridge"),
     "domains": ("lorm", "fed_mos", "lwf", "fedweit"),
 }
+# These train new images against the old classes, and at their published weights nothing balances that.
+FAVOUR_NEW_CLASSES = ("cfed", "fedspace")
 # Methods whose clients have the only models are in `new_knowledge/test_models.py`.
 CASES = [
     (method, scenario)
@@ -33,8 +35,12 @@ def test_it_learns_resumes_and_judges_each_image_by_itself(method, scenario, tmp
     config, data = colour_config(method, scenario), colours()
     unbroken = c2.run(config, tmp_path, data=data)
     assert np.nanmean(unbroken.accuracy[0]) >= 85
-    # Class-incremental tasks never train against each other's logits, and a guess between the two would give 50.
-    assert unbroken.metrics["defined"]["avg"] >= (65 if scenario == "class_incremental" else 80)
+    if scenario == "class_incremental" and method in FAVOUR_NEW_CLASSES:
+        assert min(unbroken.report["within_task"]["accuracy"][-1]) >= 95
+        assert unbroken.accuracy[-1, -1] >= 95
+    else:
+        # Few methods train class-incremental tasks against each other, and a guess between the two would give 50.
+        assert unbroken.metrics["defined"]["avg"] >= (65 if scenario == "class_incremental" else 80)
     assert unbroken.report["task_known"] == (scenario == "overlapping")
 
     images, order = data.images[::17], np.random.default_rng(0).permutation(15)
