@@ -1,5 +1,6 @@
 """Hands each round's figures to TensorBoard, to Weights & Biases and to the user's callback."""
 
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -65,7 +66,8 @@ def _tensorboard(folder: Path, first_round: int) -> Iterator[Callback]:
     """Curves from `first_round` on replace those of an interrupted run."""
     from tensorboardX import SummaryWriter
 
-    with SummaryWriter(str(folder), purge_step=first_round) as writer:
+    # Files are named by the second, so without a suffix a quick resume would overwrite the earlier curves.
+    with SummaryWriter(str(folder), purge_step=first_round, filename_suffix=f".{time.time_ns()}") as writer:
 
         def write(number: int, scalars: dict[str, float]) -> None:
             for name, value in scalars.items():

@@ -1,5 +1,7 @@
 import json
 import struct
+import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -20,8 +22,10 @@ def curves(folder):
     return points
 
 
-def test_curves_and_the_callback_follow_a_run_through_an_interruption(tmp_path):
+def test_curves_and_the_callback_follow_a_run_through_an_interruption(tmp_path, monkeypatch):
     pytest.importorskip("tensorboardX")
+    # The run resumes within the second in which it began.
+    monkeypatch.setattr("tensorboardX.event_file_writer.time", Mock(wraps=time, time=lambda: 1.8e9))
     config, seen = colour_config("linear", "domains", runtime__tensorboard=True), {}
 
     def callback(number, figures):
