@@ -1,6 +1,7 @@
 """Hands out images in a stored form. Files are decoded once, into the cache; arrays are resized as needed."""
 
 import hashlib
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ _WORKERS = min(16, os.cpu_count() or 1)
 _PAGE = 64 * _WORKERS  # Images in flight, which bounds memory.
 _TIMED_IMAGES = 3
 _QUICK_SECONDS = 5e-4  # Faster images are decoded in one thread, since threads would only contend for the GIL.
+_THREADED_PIXELS = 128 * 128  # Smaller images are resized in one thread, for the same reason.
 _MOST_MISSING_NAMED = 20
 
 
@@ -75,12 +77,21 @@ class ImageStore:
         loaded = np.zeros((rows.size, *shape, 3), np.uint8)
         positions = np.flatnonzero(rows >= 0)
         wanted = rows.ravel()[positions]
-        if isinstance(self._images, Encoded):
-            images = [form.from_cache(pixels) for pixels in self._read_cached(self._images, wanted, form)]
-        else:
-            images = [form(to_rgb(self._images[row], self._range)) for row in wanted.tolist()]
-        for position, image in zip(positions, images, strict=True):
-            loaded[position, : image.shape[0], : image.shape[1]] = image
+        images = self._images
+        cached = self._read_cached(images, wanted, form) if isinstance(images, Encoded) else []
+
+        def place(indices: np.ndarray) -> None:
+            for index in indices:
+                if isinstance(images, Encoded):
+                    image = form.from_cache(cached[index])
+                else:
+                    image = form(to_rgb(images[int(wanted[index])], self._range))
+                loaded[positions[index], : image.shape[0], : image.shape[1]] = image
+
+        # One thread resizes fewer images in a second than an accelerator takes.
+        workers = _WORKERS if math.prod(shape) >= _THREADED_PIXELS else 1
+        with ThreadPoolExecutor(workers) as pool:
+            list(pool.map(place, np.array_split(np.arange(len(wanted)), workers)))
         return loaded.reshape(*rows.shape, *shape, 3)
 
     def digests(self, rows: np.ndarray) -> np.ndarray:

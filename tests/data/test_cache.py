@@ -17,6 +17,8 @@ from c2prompt_jax.backends.vmap import features
 from c2prompt_jax.base import packs
 from c2prompt_jax.base.packs import Packs
 from c2prompt_jax.data import sources, store
+from c2prompt_jax.data.dataset import Encoded
+from c2prompt_jax.data.decoding import Centre
 from c2prompt_jax.runner import experiment
 from tests.colours import colour_config, colours, scores
 from tests.pictures import encoded, picture, prepared, write_files
@@ -280,3 +282,16 @@ def test_the_data_command_fills_and_lists_the_cache(tmp_path, capsys, computed, 
     listing = capsys.readouterr().out
     assert all(part in listing for part in ("108 features of random:tiny", "60 decoded images", "To free space"))
     assert cli.main(["data", "--features"]) == 1
+
+
+@pytest.mark.parametrize("from_files", [False, True])
+@pytest.mark.parametrize("rows", [[[4, -1, 0, 9], [4, 2, 7, -1]], [1], [-1]], ids=["many", "one", "none"])
+def test_threads_put_each_resized_image_in_its_place(tmp_path, monkeypatch, from_files, rows):
+    monkeypatch.setattr(store, "_WORKERS", 3)
+    pixels, rows = np.random.default_rng(0).integers(0, 256, (10, 5, 7, 3), np.uint8), np.array(rows)
+    files = Encoded([f"{row}.png" for row in range(10)], lambda row: encoded(Image.fromarray(pixels[row])))
+    images, form = store.ImageStore(files if from_files else pixels, tmp_path), Centre(128, 128, True, "bicubic")
+    images.prepare({form: np.arange(10)})
+    resized = [np.asarray(Image.fromarray(each).resize((128, 128), Image.Resampling.BICUBIC)) for each in pixels]
+    expected = np.stack([*resized, np.zeros_like(resized[0])])[rows]
+    np.testing.assert_array_equal(images.load(rows, form, (128, 128)), expected)
