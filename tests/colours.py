@@ -59,7 +59,7 @@ def colour_config(method, scenario="class_incremental", **changes):
     config.scenario.update(SCENARIOS[scenario], rounds_per_phase=2)
     config.train.update(epochs=6, batch_size=7, learning_rate=0.02, augment="none")
     config.method.update({name: value for name, value in _SMALL.items() if name in config.method})
-    config.runtime.quiet = True
+    config.runtime.update(quiet=True, precision="float32", attention="plain")
     for name, value in changes.items():
         set_field(config, name.replace("__", "."), value)
     return config

@@ -4,7 +4,8 @@ import tempfile
 from pathlib import Path
 
 # The tests compile far more than they compute. These must be set before JAX is imported.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_gpu_autotune_level=0")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers and their children share any GPU.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="c2prompt-tests-")
     os.environ["C2PROMPT_CACHE"] = _cache.name

@@ -36,6 +36,8 @@ TOY = {
     "train.learning_rate": 0.005,
     "method.blocks": (5, 6),
     "method.prompt_length": 8,
+    "runtime.precision": "float32",  # An accelerator would take bfloat16, which is too coarse for the comparisons.
+    "runtime.attention": "plain",
 }
 
 

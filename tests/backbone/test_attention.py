@@ -1,4 +1,4 @@
-"""The fused kernels, interpreted on the CPU, against NumPy in float64."""
+"""The fused kernels against NumPy in float64: compiled on their own platform, and interpreted on any other."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 from scipy.special import softmax
 
 import c2prompt_jax as c2
@@ -17,6 +18,10 @@ from tests.colours import colour_config, colours
 from tests.toys import assert_agree, simulate
 
 HEADS = 3
+
+
+def runnable(platform):
+    return Kernel(platform, interpret=platform != jax.default_backend())
 
 
 def by_hand(queries, keys, values, cotangent):
@@ -42,7 +47,7 @@ def test_a_kernel_and_its_gradients(platform, query_count, key_count, dtype, spr
 
     @jax.jit
     def fused():
-        result, pull_back = jax.vjp(lambda *arrays: attend(*arrays, HEADS, Kernel(platform, interpret=True)), *inputs)
+        result, pull_back = jax.vjp(lambda *arrays: attend(*arrays, HEADS, runnable(platform)), *inputs)
         return [result, *pull_back(cotangent)]
 
     assert_agree(fused(), by_hand(*inputs, cotangent), 1e-4 if dtype == "float32" else 2e-2)
@@ -55,7 +60,7 @@ def test_keys_that_are_not_visible_might_as_well_be_absent(platform):
 
     @jax.jit
     def masked(visible):
-        attention = partial(attend, heads=HEADS, kernel=Kernel(platform, interpret=True), visible=visible)
+        attention = partial(attend, heads=HEADS, kernel=runnable(platform), visible=visible)
         result, pull_back = jax.vjp(attention, queries, keys, values)
         return [result, *pull_back(cotangent)]
 
@@ -68,7 +73,7 @@ def test_keys_that_are_not_visible_might_as_well_be_absent(platform):
 def test_joined_projections_over_several_tiles():
     *inputs, cotangent = np.random.default_rng(0).normal(size=(4, 2, 133, 16 * HEADS)).astype("f")
     result, pull_back = jax.vjp(
-        lambda joined: attend_joined(joined, HEADS, Kernel("gpu", True)), np.concatenate(inputs, -1)
+        lambda joined: attend_joined(joined, HEADS, runnable("gpu")), np.concatenate(inputs, -1)
     )
     assert_agree([result, *np.split(pull_back(cotangent)[0], 3, -1)], by_hand(*inputs, cotangent))
 
@@ -87,7 +92,7 @@ def test_prompts_and_prefixes_under_the_client_axis(platform, remat):
 
         return jax.jit(jax.vmap(jax.vmap(jax.value_and_grad(loss))))((prompts, prefixes), hidden)
 
-    assert_agree(gradients(Kernel(platform, interpret=True)), gradients(Kernel()))
+    assert_agree(gradients(runnable(platform)), gradients(Kernel()))
 
 
 @pytest.mark.parametrize(
@@ -99,11 +104,13 @@ def test_the_kernels_lower_at_vit_b16s_size(platform, lowered_for, call, visible
         return attend(*arrays, 12, Kernel(platform), visible).astype("float32").sum()
 
     shapes = [jax.ShapeDtypeStruct((2, 8, count, 768), "bfloat16") for count in (221, 225, 225)]
-    traced = jax.jit(jax.vmap(jax.grad(loss, (0, 1, 2)))).trace(*shapes)
-    assert call in traced.lower(lowering_platforms=(lowered_for,)).as_text()
+    device = AbstractDevice("NVIDIA H100", None, "gpu") if platform == "gpu" else None
+    with use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
+        traced = jax.jit(jax.vmap(jax.grad(loss, (0, 1, 2)))).trace(*shapes)
+        assert call in traced.lower(lowering_platforms=(lowered_for,)).as_text()
 
 
-TINY, INTERPRETED = random_architecture("random:tiny", 8), Kernel("gpu", interpret=True)
+TINY, FUSED = random_architecture("random:tiny", 8), runnable("gpu")
 
 
 def choice_on(platform, capability="", count=1, setting="auto", has_users_code=False):
@@ -142,13 +149,13 @@ def test_a_kernel_that_cannot_run_here_is_not_used():
 
 def test_the_trial_passes_a_sound_kernel_and_finds_a_wrong_gradient(monkeypatch):
     trial = attention_choice.try_kernel.__wrapped__
-    assert trial(INTERPRETED, TINY, "float32").difference < 1e-5
+    assert trial(FUSED, TINY, "float32").difference < 1e-5
 
     def wrong(projected, *others, sound=gpu.attend):
         return sound(jax.tree.map(lambda leaf: 0.9 * leaf + jax.lax.stop_gradient(0.1 * leaf), projected), *others)
 
     monkeypatch.setattr(gpu, "attend", wrong)
-    assert trial(INTERPRETED, random_architecture("random:tiny", 9), "float32").difference > 1e-2
+    assert trial(FUSED, random_architecture("random:tiny", 9), "float32").difference > 1e-2
 
 
 @pytest.mark.slow
@@ -161,7 +168,7 @@ def test_a_round_with_the_fused_kernel_agrees(monkeypatch):
         return engine.frozen.backbone.attention, engine.round(engine.init())[1].uploads.updates
 
     _, expected = updates()
-    monkeypatch.setattr("c2prompt_jax.runner.engine.choose_attention", lambda *arguments: (INTERPRETED, ""))
+    monkeypatch.setattr("c2prompt_jax.runner.engine.choose_attention", lambda *arguments: (FUSED, ""))
     kernel, found = updates()
-    assert kernel == INTERPRETED
+    assert kernel == FUSED
     assert_agree(found, expected, 1e-3)
