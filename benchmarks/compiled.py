@@ -64,10 +64,11 @@ def measure(case: str, fields: dict[str, str], hlo: Path | None) -> dict[str, ob
     is_fused = gpu.capability >= (8, 0) and experiment.settings.runtime.attention != "plain"
     kernel = Kernel("gpu" if is_fused else None)
     execution = replace(execution, devices=Devices.of([gpu.device()]), attention=kernel, pads_to_variant=True)
-    program = estimate_costs(Engine(experiment), execution).programs[purpose]
-
-    started = time.process_time()
-    compiled = program.lower(lowering_platforms=("cuda",)).compile()
+    engine = Engine(experiment)
+    with gpu.targeted():
+        program = estimate_costs(engine, execution).programs[purpose]
+        started = time.process_time()
+        compiled = program.lower(lowering_platforms=("cuda",)).compile()
     compile_seconds = time.process_time() - started
     if hlo:
         hlo.write_text(compiled.as_text())

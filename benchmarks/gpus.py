@@ -4,10 +4,12 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import jax
 from jax.experimental import topologies
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 
 class Gpu(NamedTuple):
@@ -39,6 +41,12 @@ class Gpu(NamedTuple):
                 block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
             }}"""
         return topologies.get_topology_desc(self.name, "cuda", target_config=description, topology="1x1x1").devices[0]
+
+    def targeted(self) -> AbstractContextManager[None]:
+        """From JAX 0.11 on, Pallas must be told which GPU it compiles for, if that is not present."""
+        return use_abstract_mesh(
+            AbstractMesh((), (), abstract_device=AbstractDevice(f"NVIDIA {self.name}", None, "gpu"))
+        )
 
 
 GPUS = {
