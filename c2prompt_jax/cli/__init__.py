@@ -1,17 +1,15 @@
 """The `c2prompt` command, also run by `launch.py`. A command imports the slow engine only after checking its config."""
 
-import _thread
 import io
 import logging
 import os
 import sys
-import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib import import_module
 
 from c2prompt_jax.base.errors import C2PromptError, unknown
+from c2prompt_jax.base.interrupts import resending_lost_interrupts
 
 _COMMANDS = ("check", "data", "sweep", "report", "predict", "export", "audit")
 
@@ -24,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command == "train" and arguments and not arguments[0].startswith("-"):
             raise C2PromptError(f"{unknown('command', arguments[0], _COMMANDS)} To train, give --config=NAME.")
-        with _no_lost_interrupts():
+        with resending_lost_interrupts():
             import_module(f"{__name__}.{command}").main(arguments)
     except C2PromptError as error:
         print(f"Error: {error}", file=sys.stderr)
@@ -40,21 +38,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("\nInterrupted. The same command goes on from the last finished round.", file=sys.stderr)
         return 130
     return 0
-
-
-@contextmanager
-def _no_lost_interrupts() -> Iterator[None]:
-    """Python drops a Ctrl-C that lands in a finaliser or in JAX's garbage-collection callback. This sends it again."""
-    previous = sys.unraisablehook
-
-    def hook(dropped: "sys.UnraisableHookArgs") -> None:
-        if dropped.exc_type is KeyboardInterrupt:
-            threading.Timer(0.05, _thread.interrupt_main).start()
-        elif str(dropped.exc_value) != "Event loop is closed":  # Orbax's leftover tasks raise this after a failure.
-            previous(dropped)
-
-    sys.unraisablehook = hook
-    try:
-        yield
-    finally:
-        sys.unraisablehook = previous
