@@ -35,10 +35,13 @@ def attend(
     """Of queries [B, Q, D] over keys and values [B, S, D], or those that are `visible` [S]. The first must be."""
     if kernel.platform is None or queries.shape[1] == 1:  # One query has few scores to write.
         return _plain(queries, keys, values, heads, visible)
-    from c2prompt_jax.backbone.attention import gpu, tpu  # Pallas is slow to import.
-
+    # Pallas is slow to import, and a JAX that lacks one platform's backend must still run the other's kernel.
     if kernel.platform == "tpu":
+        from c2prompt_jax.backbone.attention import tpu
+
         return tpu.attend(queries, keys, values, visible, heads, kernel.interpret)
+    from c2prompt_jax.backbone.attention import gpu
+
     by_head = tuple(array.reshape(*array.shape[:2], heads, -1) for array in (queries, keys, values))
     return gpu.attend(by_head, visible, kernel.interpret).reshape(queries.shape)
 
