@@ -8,6 +8,7 @@ import pytest
 from c2prompt_jax.methods import pytree
 from c2prompt_jax.methods.low_rank import fed_mos, pilora
 from c2prompt_jax.methods.parts.fisher import fisher_information
+from c2prompt_jax.methods.parts.generator import LATENT_WIDTH, generate, initial_generator
 from c2prompt_jax.methods.parts.rehearsal import Past
 from c2prompt_jax.methods.parts.synthesis import generator_loss
 from c2prompt_jax.methods.parts.tuning import ModelLoss
@@ -145,6 +146,37 @@ def test_targets_generator(random):
     apart = (F.kl_div(log_s, log_t, reduction="none", log_target=True).sum(1) * agree).mean()
     assert_agree(generator_loss(teacher, None, labels, marks(OLD)), fit.item())
     assert_agree(generator_loss(teacher, student, labels, marks(OLD)), (fit - apart).item())
+
+
+@pytest.mark.parametrize("side", [8, 10])
+def test_targets_generator_is_a_convolutional_network(random, side):
+    generator = initial_generator(jax.random.key(side), side)
+    latents, direction = normal(random, 3, LATENT_WIDTH), normal(random, 3, side, side, 3)
+    theirs = jax.tree.map(lambda leaf: torch.tensor(np.array(leaf, float), requires_grad=True), generator)
+
+    def normed(maps, norm):
+        return F.batch_norm(maps, None, None, norm["scale"], norm["bias"], training=True)
+
+    def convolved(maps, kernel):
+        return F.conv2d(maps, kernel.permute(3, 2, 0, 1), padding=1)
+
+    quarter = -(-side // 4)
+    maps = (tensors(latents) @ theirs["dense"]).reshape(3, quarter, quarter, -1).permute(0, 3, 1, 2)
+    maps = normed(maps, theirs["norms"][0])
+    for kernel, norm in zip(theirs["kernels"][:2], theirs["norms"][1:], strict=True):
+        maps = F.leaky_relu(normed(convolved(F.interpolate(maps, scale_factor=2), kernel), norm), 0.2)
+    pixels = (convolved(maps, theirs["kernels"][2]).permute(0, 2, 3, 1) + theirs["bias"]).sigmoid()[:, :side, :side]
+    pixels.backward(tensors(direction))
+
+    @jax.jit
+    def pixels_and_gradient(generator):
+        found, backward = jax.vjp(lambda generator: generate(generator, latents, side), generator)
+        return found, *backward(direction)
+
+    expected = pixels.detach().numpy(), jax.tree.map(lambda leaf: leaf.grad.numpy(), theirs)
+    assert_agree(pixels_and_gradient(generator), expected)
+    # In the loop of the synthesis, a CPU would take tens of times as long over XLA's own convolution.
+    assert "convolution" not in pixels_and_gradient.lower(generator).as_text()
 
 
 @pytest.mark.parametrize("compensates", [False, True])

@@ -36,7 +36,7 @@ def generate(generator: PyTree, latents: Array, side: int) -> Array:
     )
     maps = _batch_norm(first_norm, (latents @ generator["dense"]).reshape(len(latents), quarter, quarter, -1))
     for kernel, norm in zip(kernels, norms, strict=True):
-        maps = jax.nn.leaky_relu(_batch_norm(norm, _convolve(kernel, maps.repeat(2, axis=1).repeat(2, axis=2))), 0.2)
+        maps = jax.nn.leaky_relu(_batch_norm(norm, _convolve(kernel, maps, enlargement=2)), 0.2)
     return jax.nn.sigmoid(_convolve(last_kernel, maps) + generator["bias"])[:, :side, :side]
 
 
@@ -44,5 +44,16 @@ def _batch_norm(norm: PyTree, maps: Array) -> Array:
     return jnp.asarray(jax.nn.standardize(maps, axis=(0, 1, 2)) * norm["scale"] + norm["bias"])
 
 
-def _convolve(kernel: Array, maps: Array) -> Array:
-    return jax.lax.conv_general_dilated(maps, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+def _convolve(kernel: Array, maps: Array, enlargement: int = 1) -> Array:
+    """A 3 x 3 convolution of square maps [B, side, side, C], after each pixel is repeated `enlargement` times each way.
+
+    It is written as matrix products, because XLA's CPU backend does not optimise a convolution's gradient inside a
+    loop. The products also come before the enlargement, where there are fewer pixels.
+    """
+    side = enlargement * maps.shape[1]
+
+    def tap(row: int, column: int) -> Array:
+        enlarged = (maps @ kernel[row, column]).repeat(enlargement, axis=1).repeat(enlargement, axis=2)
+        return jnp.pad(enlarged, ((0, 0), (1, 1), (1, 1), (0, 0)))[:, row : row + side, column : column + side]
+
+    return jnp.asarray(sum(tap(row, column) for row in range(3) for column in range(3)))
