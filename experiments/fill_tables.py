@@ -20,11 +20,15 @@ from c2prompt_jax.study.tables import Number, Table, find_row, paired_difference
 
 RESULTS = Path(__file__).with_name("results")
 PAGES = [Path(__file__).parent.with_name("docs") / name for name in ("results.md", "new-knowledge.md", "privacy.md")]
+# The report's titles for these columns have commas, which separate the columns in a page's comments.
+REPORT_TITLES = {"Training seconds": "Of them, training", "Without the task": "Avg, no task"}
 
 
 def _benchmarks(sweeps):
-    """Of one sweep, or of several joined by +."""
-    return benchmarks_of(find_runs([RESULTS / sweep for sweep in sweeps.split("+")]), display_names=False)
+    """Of one sweep, or of several joined by +. With `:SCENARIO` at the end, only those of that scenario."""
+    names, _, scenario = sweeps.partition(":")
+    found = benchmarks_of(find_runs([RESULTS / name for name in names.split("+")]), display_names=False)
+    return [benchmark for benchmark in found if scenario in ("", benchmark.fields["scenario.name"])]
 
 
 def ranking(sweeps, columns, *baseline):
@@ -42,6 +46,7 @@ def ranking(sweeps, columns, *baseline):
             {"Method": label} | {title: _cell(row, title) for title in titles}
             for label, row in sorted(entries.items(), key=lambda item: -item[1][average].value)
         ]
+        better = {title: better[name] for title in titles if (name := REPORT_TITLES.get(title, title)) in better}
         tables.append(_markdown(benchmark.heading if len(benchmarks) > 1 else _files(sweeps), rows, better))
     return "\n".join(tables)
 
@@ -49,12 +54,14 @@ def ranking(sweeps, columns, *baseline):
 def _cell(row, title):
     if title == "Interval" and "to" in row:
         return f"{row['95 % from'].value:z.1f} to {row['to'].value:z.1f}"
-    entry = row.get("Of them, training" if title == "Training seconds" else title)
+    entry = row.get(REPORT_TITLES.get(title, title))
     return entry and entry._replace(decimals=min(entry.decimals, 1))
 
 
 def _files(sweeps):
-    return " and ".join(f"{sweep}.yaml" for sweep in sweeps.split("+"))
+    """The fair table has no sweep file, since its settings follow from its trials."""
+    names = sweeps.partition(":")[0].split("+")
+    return " and ".join(f"{name}.py" if name == "fair_table" else f"{name}.yaml" for name in names)
 
 
 def single_runs(*sweeps):
