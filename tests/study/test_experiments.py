@@ -15,7 +15,7 @@ STUDY = ROOT / "experiments"
 
 @pytest.mark.parametrize("file", sorted(STUDY.glob("**/*.yaml")), ids=lambda file: file.stem)
 def test_a_sweep_keeps_to_the_yardstick_and_its_results_are_its_own(file, tmp_path):
-    folders = {"pacs": "pacs", "frozen": "CIFAR-100-dataset", "frozen_quarter": "CIFAR-100-dataset"}
+    folders = {"pacs": "pacs", "frozen": "CIFAR-100-dataset"}
     data = tmp_path / folders.get(file.stem, "PACS" if file.stem.startswith("pacs_") else "cifar-100-binary")
     data.mkdir()
     cells = plan_cells(
