@@ -9,6 +9,7 @@
 - {config: *incremental, seeds: 100, methods: hgp, vary: &prefixes {method.prompt_length: [200, 10]}}
 - {config: *incremental, seeds: 100, methods: stsa, vary: &adapted_ridges {method.regulariser: [1e6, None]}}
 - {config: *incremental, seeds: 100, methods: "fed_lora, lorm", vary: &factors {method.encoder_learning_rate: [5e-4, 3e-3]}}
+- {config: *incremental, seeds: 100, methods: lora_lda, vary: &lora {train.learning_rate: [5e-4, 3e-3]}}
 - {config: *incremental, seeds: 100, methods: pilora, vary: &prototypes {train.learning_rate: [0.005, 0.05]}}
 - {config: *incremental, seeds: 100, methods: fed_mos, vary: &adapters {method.encoder_learning_rate: [0.05, 0.005]}}
 - {config: *incremental, seeds: 100, methods: &whole_model "fedavg, ewc, lwf, fisher_avg, regmean, ccvr, fedproto", vary: &weights {method.encoder_learning_rate: [2e-6, 1e-5]}}
@@ -28,6 +29,7 @@
 - {config: *overlapping, seeds: 100, methods: hgp, vary: *prefixes, fields: &head_rate {train.learning_rate: 0.002}}
 - {config: *overlapping, seeds: 100, methods: stsa, vary: *adapted_ridges, fields: {train.learning_rate: 0.005}}
 - {config: *overlapping, seeds: 100, methods: "fed_lora, lorm", vary: *factors, fields: *head_rate}
+- {config: *overlapping, seeds: 100, methods: lora_lda, vary: *lora}
 - {config: *overlapping, seeds: 100, methods: pilora, vary: *prototypes}
 - {config: *overlapping, seeds: 100, methods: fed_mos, vary: *adapters}
 - {config: *overlapping, seeds: 100, methods: *whole_model, vary: *weights, fields: *head_rate}

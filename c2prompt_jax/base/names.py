@@ -7,7 +7,7 @@ METHOD_FOLDERS = {
     **dict.fromkeys(["c2prompt", "c2prompt_plus", "c2prompt_released", "powder"], "prompting"),
     **dict.fromkeys(["fed_l2p", "fed_dual", "fed_coda", "fed_cprompt", "hgp"], "prompting"),
     **dict.fromkeys(["linear", "ncm", "ridge"], "frozen"),
-    **dict.fromkeys(["fed_lora", "lorm", "pilora", "fed_mos", "stsa"], "low_rank"),
+    **dict.fromkeys(["lora_lda", "fed_lora", "lorm", "pilora", "fed_mos", "stsa"], "low_rank"),
     **dict.fromkeys(["fedavg", "ewc", "lwf", "fisher_avg", "regmean", "ccvr", "fedproto", "target"], "whole_model"),
     **dict.fromkeys(["glfc", "fedweit", "cfed", "fedspace"], "replay"),
     **dict.fromkeys(["kd3a", "fade", "fedema"], "unlabelled"),

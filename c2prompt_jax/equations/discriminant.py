@@ -37,3 +37,18 @@ def solve(moments: Moments, variance: np.ndarray, correlation: np.ndarray) -> di
     standard = (means - centre) / deviation
     weight = np.linalg.solve(correlation, standard.T).T / deviation
     return {"weight": weight, "bias": -0.5 * (weight * (means + centre)).sum(1)}
+
+
+def of_sums(images: np.ndarray, sums: np.ndarray, gram: np.ndarray) -> dict[str, np.ndarray]:
+    """`solve`, from the counts [C] and sums [C, D] of features by class, and their Gram matrix [D, D].
+
+    The covariance is shrunk as if D further images had shown the same variance in every direction.
+    """
+    means, width = sums / np.maximum(images, 1)[:, None], len(gram)
+    scatter, freedom = gram - means.T @ sums, (images - 1).clip(0).sum()
+    # Images that are all alike leave only the rounding of the Gram matrix as their scatter.
+    mean_variance = max(scatter.trace() / max(freedom, 1), 1e-3 * gram.trace() / max(images.sum(), 1), 1e-12) / width
+    covariance = (scatter + width * mean_variance * np.eye(width)) / (freedom + width)
+    deviation = np.sqrt(covariance.diagonal())
+    moments = Moments(means, np.zeros_like(means), images)
+    return solve(moments, deviation**2, covariance / np.outer(deviation, deviation))

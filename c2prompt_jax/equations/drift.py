@@ -57,3 +57,11 @@ def fit_drift(sums: PairedSums, regulariser: float | None = None) -> Drift:
     missed = new_new - matrix.T @ old_new - old_new.T @ matrix + matrix.T @ old_old @ matrix
     spare = max(count - 1 - (eigenvalues / (eigenvalues + regulariser)).sum(), 1)
     return Drift(matrix, new_mean - old_mean @ matrix, missed * count / spare**2)
+
+
+def fit_small_drift(sums: PairedSums) -> Drift:
+    """For features of one width that have changed little: it regresses g - f, and so shrinks towards no change."""
+    old_change = sums.old_new - sums.old_old
+    change_change = sums.new_new - sums.old_new.T - old_change
+    drift = fit_drift(sums._replace(new=sums.new - sums.old, old_new=old_change, new_new=change_change))
+    return drift._replace(matrix=drift.matrix + np.eye(len(drift.matrix)))

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 import jax
 from jax.tree_util import Partial
 
-from c2prompt_jax.base.arrays import Array, einsum
+from c2prompt_jax.base.arrays import Array
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.equations.drift import Drift, PairedSums, fit_drift
 from c2prompt_jax.methods.clients import Clients
+from c2prompt_jax.methods.feature_statistics import paired_sums
 from c2prompt_jax.methods.markers import AtClient, Symmetric
 from c2prompt_jax.methods.objective import Batch
 from c2prompt_jax.scenarios.rounds import Round
@@ -33,14 +34,4 @@ def _paired_sums(
 ) -> dict[str, Array | Symmetric]:
     size = old_backbone.architecture.image_size
     pixels = jax.image.resize(batch.pixels, (len(batch.pixels), size, size, 3), "bilinear")
-    old, new = (
-        batch.mask[:, None] * each for each in (old_backbone.finish(old_backbone.embed(pixels), 0), batch.query)
-    )
-    return {
-        "images": batch.mask.sum(),
-        "old": old.sum(0),
-        "new": new.sum(0),
-        "old_old": Symmetric(einsum("bf,bg->fg", old, old)),
-        "old_new": einsum("bf,bg->fg", old, new),
-        "new_new": Symmetric(einsum("bf,bg->fg", new, new)),
-    }
+    return paired_sums(old_backbone.finish(old_backbone.embed(pixels), 0), batch.query, batch.mask)

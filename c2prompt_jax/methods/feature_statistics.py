@@ -39,6 +39,19 @@ def sums_and_gram(features: Array, class_count: int, batch: Batch) -> PyTree:
     return {**class_sums(features, class_count, batch), "gram": Symmetric(einsum("bf,bg->fg", features, features))}
 
 
+def paired_sums(old: Array, new: Array, mask: Array) -> dict[str, Array | Symmetric]:
+    """The fields of a `drift.PairedSums`, from two features of each image, [B, F] and [B, G]."""
+    old, new = old * mask[:, None], new * mask[:, None]
+    return {
+        "images": mask.sum(),
+        "old": old.sum(0),
+        "new": new.sum(0),
+        "old_old": Symmetric(einsum("bf,bg->fg", old, old)),
+        "old_new": einsum("bf,bg->fg", old, new),
+        "new_new": Symmetric(einsum("bf,bg->fg", new, new)),
+    }
+
+
 def unit_features(features_of: Callable[[Array], Array], query: Array) -> Array:
     """Each image's feature, computed from that image alone, at length 1. One that is not finite becomes zero."""
     features = unit(jax.vmap(lambda one: features_of(one[None])[0])(query))

@@ -17,6 +17,7 @@ METHODS = {
     "linear": "Linear head",
     "ncm": "NCM",
     "ridge": "Ridge",
+    "lora_lda": "LoRA-LDA",
     "fed_lora": "Fed-LoRA",
     "lorm": "LoRM",
     "pilora": "PILoRA",

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 # The other methods have runs of their own, as in `test_forgetting.py` and `test_defining_terms.py`.
 CHOSEN = {
     "overlapping": ("c2prompt", "c2prompt_plus", "c2prompt_released", "fed_dual", "fed_coda", "fed_cprompt", "ncm"),
-    "class_incremental": ("fed_l2p", "linear", "ridge"),
+    "class_incremental": ("lora_lda", "fed_l2p", "linear", "ridge"),
     "domains": ("lorm", "fed_mos", "lwf", "fedweit"),
 }
 # These train new images against the old classes, and at their published weights nothing balances that.

@@ -1,13 +1,11 @@
 """LoRA (Hu et al., ICLR 2022) under FedAvg: one pair of factors for all tasks, each averaged by itself."""
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar
 
-from c2prompt_jax.base.schema import Constraint, Count, Index, Positive
-from c2prompt_jax.methods.parts.encoders import Lora, blocks_from
+from c2prompt_jax.base.schema import Count, Index, Positive
+from c2prompt_jax.methods.parts.encoders import Lora, Projections, blocks_from
 from c2prompt_jax.methods.parts.tuning import Tuning, TuningSettings
-
-Projection = Literal["query", "key", "value", "output", "expand", "contract"]
 
 
 @dataclass(frozen=True)
@@ -16,7 +14,7 @@ class Settings(TuningSettings):
     encoder_learning_rate: Positive | None = 3e-4
     first_block: Index = 0
     rank: Count = 16
-    projections: Annotated[tuple[Projection, ...], Constraint(bool, "at least one projection")] = ("query", "value")
+    projections: Projections = ("query", "value")
 
 
 class FedLora(Tuning):

@@ -5,12 +5,13 @@ An encoder holds only its sizes. Parameters that belong to blocks are stacked ov
 
 from abc import ABC, abstractmethod
 from dataclasses import field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import jax
 import jax.numpy as jnp
 
 from c2prompt_jax.base.arrays import STATIC, Array, PyTree, pytree, take
+from c2prompt_jax.base.schema import Constraint
 from c2prompt_jax.methods.context import Federation
 from c2prompt_jax.methods.objective import Batch
 
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 
 QKV = "qkv"  # Queries, keys and values as one projection, whose factor "down" they share.
 _PARTS_OF_QKV = ("query", "key", "value")
+
+Projection = Literal["query", "key", "value", "output", "expand", "contract"]
+Projections = Annotated[tuple[Projection, ...], Constraint(bool, "at least one projection")]
 
 
 @pytree
