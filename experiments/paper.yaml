@@ -32,7 +32,7 @@
 
 # Not in the paper.
 - config: imagenet_r
-  methods: &others c2prompt_plus, c2prompt_released, hgp, stsa, fed_lora, fedavg, linear, ncm, ridge
+  methods: &others lora_lda, c2prompt_plus, c2prompt_released, hgp, stsa, fed_lora, fedavg, linear, ncm, ridge
   seeds: *seeds
   fields: *transfer
 - {config: domainnet, methods: *others, seeds: *seeds, fields: *transfer}

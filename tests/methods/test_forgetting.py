@@ -44,7 +44,7 @@ def test_plain_fine_tuning_forgets():
         ("lwf", TUNED),
         ("target", TUNED),
         ("lorm", TUNED),
-        *((method, {}) for method in ("glfc", "fedweit", "hgp", "fed_mos", "stsa")),
+        *((method, {}) for method in ("glfc", "fedweit", "hgp", "fed_mos", "stsa", "lora_lda")),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

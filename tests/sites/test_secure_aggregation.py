@@ -22,6 +22,7 @@ def stage_of(message):
         ("linear", SHARED),
         pytest.param("fed_lora", {}, marks=pytest.mark.slow),  # The sites' heads have different classes.
         pytest.param("fisher_avg", SHARED, marks=pytest.mark.slow),
+        pytest.param("lora_lda", SHARED, marks=pytest.mark.slow),
     ],
 )
 def test_the_result_is_the_plain_one(method, fields, sites, images, tmp_path):

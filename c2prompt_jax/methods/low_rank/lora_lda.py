@@ -39,7 +39,7 @@ class Settings:
     first_block: Index = 0
     rank: Count = 16
     projections: Projections = ("query", "value")
-    head_scale: Positive = 40.0
+    head_scale: Positive = 20.0
     rate_exponent: NonNegative = 1.0
     correct_drift: bool = True
 
