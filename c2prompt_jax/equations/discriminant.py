@@ -31,7 +31,12 @@ def shrunk_correlation(scatter: Array, shrinkage: float) -> np.ndarray:
 
 def solve(moments: Moments, variance: np.ndarray, correlation: np.ndarray) -> dict[str, np.ndarray]:
     """`weight` [C, D] and `bias` [C] of the logits -½ (f - μ)ᵀ Σ⁻¹ (f - μ), less the part that all classes share."""
-    images, means = np.asarray(moments.images, float), np.asarray(moments.mean, float)
+    return _head(np.asarray(moments.images, float), np.asarray(moments.mean, float), variance, correlation)
+
+
+def _head(
+    images: np.ndarray, means: np.ndarray, variance: np.ndarray, correlation: np.ndarray
+) -> dict[str, np.ndarray]:
     # About the mean of all images, so that float32 logits are not small differences of large numbers.
     centre, deviation = images @ means / max(images.sum(), 1), np.sqrt(variance)
     standard = (means - centre) / deviation
@@ -50,5 +55,4 @@ def of_sums(images: np.ndarray, sums: np.ndarray, gram: np.ndarray) -> dict[str,
     mean_variance = max(scatter.trace() / max(freedom, 1), 1e-3 * gram.trace() / max(images.sum(), 1), 1e-12) / width
     covariance = (scatter + width * mean_variance * np.eye(width)) / (freedom + width)
     deviation = np.sqrt(covariance.diagonal())
-    moments = Moments(means, np.zeros_like(means), images)
-    return solve(moments, deviation**2, covariance / np.outer(deviation, deviation))
+    return _head(images, means, deviation**2, covariance / np.outer(deviation, deviation))

@@ -114,7 +114,8 @@ class LoraLda(Method):
     def before_testing(self, state: State, now: Round, clients: Clients) -> State:
         """Measures the held images again, and moves the statistics of past ones as those have moved."""
         function = Partial(_drift_sums, self._features(state.measured_lora), self._features(state.lora))
-        measured, pairs = dict.fromkeys(("leaving", "staying"), self._blank()["statistics"]), []
+        blank: Statistics = self._blank()["statistics"]
+        measured, pairs = {"leaving": blank, "staying": blank}, []
         for name, chosen in ("leaving", now.leaving), ("staying", ~now.leaving):
             if (who := chosen & now.active & ~now.unlabelled).any():
                 sums = clients.pool(f"drift, {name}", function, who=who, augment=False)
