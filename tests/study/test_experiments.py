@@ -2,10 +2,12 @@
 
 import json
 import runpy
-from dataclasses import replace
+from collections import Counter, defaultdict
+from dataclasses import asdict, replace
 
 import pytest
 
+from c2prompt_jax.config import resolve
 from c2prompt_jax.study.sweep_files import read_grids
 from c2prompt_jax.study.sweeps import plan_cells
 from tests.toys import ROOT
@@ -47,3 +49,32 @@ def test_the_runner_keeps_small_results_and_repeats_no_run(tmp_path, monkeypatch
     (whole,) = (json.loads(file.read_bytes()) for file in tmp_path.glob("first/*/results.json"))
     assert first == second and first["metrics"] == whole["metrics"]
     assert not (tmp_path / "second").exists()
+
+
+def test_the_finalists_are_ours_and_the_two_best_rivals_with_the_settings_of_their_best_trials(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(STUDY)
+    script = runpy.run_path(str(STUDY / "yardstick.py"))["compare"].__globals__
+    accuracy = {"lora_lda": 10, "stsa": 70, "ridge": 60, "hgp": 50}
+    tested = defaultdict(list)
+
+    def made_up_results(sweep, cell):
+        config = resolve(cell.config)
+        if sweep != "yardstick_trials":
+            assert config.evaluation.test and not config.data.validation_share
+            tested[sweep, config.scenario.name, config.method.name].append(config)
+        rate, width = config.train.learning_rate, getattr(config.method, "random_features", None)
+        score = accuracy.get(config.method.name, 0) + (rate in (0.01, 0.002)) + (width == 2500)
+        return {"config": asdict(config), "validation": {"metrics": {"defined": {"avg": score}}}}
+
+    monkeypatch.setitem(script, "results_of", made_up_results)
+    script["compare"](STUDY / "yardstick_trials.yaml", str(tmp_path), tmp_path / "runs")
+    ablation = tested.pop(("yardstick_ablation", "overlapping", "c2prompt"))
+    assert Counter((each.method.lcdc, each.method.cpa, each.train.learning_rate) for each in ablation) == {
+        (lcdc, cpa, 0.002): 5 for lcdc in (True, False) for cpa in (True, False)
+    }
+    for scenario in ("class_incremental", "overlapping"):
+        ours, stsa, ridge = (tested.pop(("yardstick", scenario, name)) for name in ("lora_lda", "stsa", "ridge"))
+        assert [each.seed for each in ours + stsa + ridge] == 3 * [0, 1, 2, 3, 4]
+        assert {(each.train.optimizer, each.train.learning_rate) for each in stsa} == {("adam", 0.01)}
+        assert {each.method.random_features for each in ridge} == {2500}
+    assert not tested
