@@ -5,6 +5,8 @@ from pathlib import Path
 
 # The tests compile far more than they compute. These must be set before JAX is imported.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_gpu_autotune_level=0")
+# Many tests compare runs bit for bit, and a GPU otherwise adds scattered values in whatever order they arrive.
+os.environ["XLA_FLAGS"] += " --xla_gpu_exclude_nondeterministic_ops=true"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers and their children share any GPU.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="c2prompt-tests-")

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from c2prompt_jax.base.arrays import einsum
 from c2prompt_jax.methods import Batch, pytree
 from c2prompt_jax.methods.parts.encoders import Encoder
 from c2prompt_jax.methods.parts.exemplars import Exemplars
@@ -22,7 +23,7 @@ class OneLayer(Encoder):
         raise NotImplementedError
 
     def features(self, backbone, params, inputs, query):
-        return jnp.tanh(query @ params.reshape(WIDTH, WIDTH))
+        return jnp.tanh(einsum("bi,io->bo", query, params.reshape(WIDTH, WIDTH)))
 
     def of_pixels(self, backbone, params, pixels, query=None):
         return self.features(backbone, params, None, pixels.reshape(-1, WIDTH) if query is None else query)

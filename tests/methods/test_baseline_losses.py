@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from c2prompt_jax.base.arrays import einsum
 from c2prompt_jax.methods import pytree
 from c2prompt_jax.methods.low_rank import fed_mos, pilora
 from c2prompt_jax.methods.parts.fisher import fisher_information
@@ -271,7 +272,7 @@ def test_fed_mos(random):
 @pytree
 class OneLowRankLayer(OneLayer):
     def features(self, backbone, params, inputs, query):
-        return jnp.tanh(query @ params["query"]["down"][0] @ params["query"]["up"][0])
+        return jnp.tanh(einsum("bi,ir,ro->bo", query, params["query"]["down"][0], params["query"]["up"][0]))
 
 
 def test_pilora(random):

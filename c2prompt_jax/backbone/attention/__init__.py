@@ -1,5 +1,6 @@
 """Multi-head attention, plain or fused. A fused kernel never writes the scores to the device's main memory."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -56,10 +57,11 @@ def attend_joined(projected: Array, heads: int, kernel: Kernel, visible: Array |
 
 def _plain(queries: Array, keys: Array, values: Array, heads: int, visible: Array | None) -> Array:
     q, k, v = (array.reshape(*array.shape[:2], heads, -1).swapaxes(1, 2) for array in (queries, keys, values))
-    scores = jnp.einsum("bhqd,bhsd->bhqs", q * q.shape[-1] ** -0.5, k).astype(jnp.float32)
+    product = partial(jnp.einsum, precision="highest" if q.dtype == jnp.float32 else None)
+    scores = product("bhqd,bhsd->bhqs", q * q.shape[-1] ** -0.5, k).astype(jnp.float32)
     if visible is not None:
         scores = jnp.where(visible, scores, -jnp.inf)
     # Dividing after the product touches far fewer numbers than a softmax before it.
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-    attended = jnp.einsum("bhqs,bhsd->bhqd", weights.astype(v.dtype), v) / weights.sum(-1, keepdims=True)
+    attended = product("bhqs,bhsd->bhqd", weights.astype(v.dtype), v) / weights.sum(-1, keepdims=True)
     return attended.swapaxes(1, 2).reshape(queries.shape)

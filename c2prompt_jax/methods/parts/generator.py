@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from c2prompt_jax.base.arrays import Array, PyTree
+from c2prompt_jax.base.arrays import Array, PyTree, einsum
 
 LATENT_WIDTH = 256
 _CHANNELS = (128, 128, 64)
@@ -34,7 +34,8 @@ def generate(generator: PyTree, latents: Array, side: int) -> Array:
         generator["norms"],
         generator["kernels"],
     )
-    maps = _batch_norm(first_norm, (latents @ generator["dense"]).reshape(len(latents), quarter, quarter, -1))
+    maps = einsum("bl,lm->bm", latents, generator["dense"]).reshape(len(latents), quarter, quarter, -1)
+    maps = _batch_norm(first_norm, maps)
     for kernel, norm in zip(kernels, norms, strict=True):
         maps = jax.nn.leaky_relu(_batch_norm(norm, _convolve(kernel, maps, enlargement=2)), 0.2)
     return jax.nn.sigmoid(_convolve(last_kernel, maps) + generator["bias"])[:, :side, :side]
@@ -53,7 +54,8 @@ def _convolve(kernel: Array, maps: Array, enlargement: int = 1) -> Array:
     side = enlargement * maps.shape[1]
 
     def tap(row: int, column: int) -> Array:
-        enlarged = (maps @ kernel[row, column]).repeat(enlargement, axis=1).repeat(enlargement, axis=2)
+        mixed = einsum("byxi,io->byxo", maps, kernel[row, column])
+        enlarged = mixed.repeat(enlargement, axis=1).repeat(enlargement, axis=2)
         return jnp.pad(enlarged, ((0, 0), (1, 1), (1, 1), (0, 0)))[:, row : row + side, column : column + side]
 
     return jnp.asarray(sum(tap(row, column) for row in range(3) for column in range(3)))

@@ -59,7 +59,7 @@ def pooled_radius(sums: ClassSums, otherwise: Array) -> Array:
     has_variance = moments.images > 1
     radii = jnp.sqrt((shares(has_variance * 1.0) * moments.variance.mean(-1)).sum(1))
     weights = shares(moments.images.sum(1) * has_variance.any(1))
-    return jnp.where(has_variance.any(), weights @ radii, otherwise)
+    return jnp.where(has_variance.any(), (weights * radii).sum(), otherwise)
 
 
 class FedSpace(Rehearsal):
