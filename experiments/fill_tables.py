@@ -82,7 +82,7 @@ def trials(sweep):
         for row in benchmark.rows:
             (accuracy,) = row.values("avg", section="validation").values()
             method, _, setting = row.label.partition(" ")
-            by_method[method][setting or "its defaults"] = accuracy
+            by_method[method][setting or "its only trial"] = accuracy
         rows = [
             {"Method": method, "Trials": Number(len(tried), decimals=0), "Best setting": max(tried, key=tried.get)}
             | {"Best": Number(max(tried.values()), decimals=1), "Worst": Number(min(tried.values()), decimals=1)}

@@ -1,4 +1,4 @@
-# Four trials for each method on each yardstick, on validation images. They have not been run.
+# Four trials for each method on each yardstick, on validation images. yardstick.py runs them.
 
 - {config: &classes configs/hundred_classes_validation.py, seeds: 100, methods: lora_lda, vary: &ours {train.learning_rate: [0.001, 0.003], method.head_scale: [20, 40]}}
 - {config: *classes, seeds: 100, methods: stsa}

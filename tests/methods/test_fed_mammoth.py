@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 
+from c2prompt_jax.base.arrays import in_float64
 from c2prompt_jax.equations import losses
 from c2prompt_jax.methods import Batch
 from c2prompt_jax.methods.low_rank import lorm, pilora
@@ -31,7 +32,7 @@ def test_lorm():
     downs, ups, diagonals = (array[:, None] for array in (theirs.a.mT, theirs.b.mT, theirs.diagonals))
     assert_agree(lorm.merge_down(downs[0], downs, diagonals)[0].T, theirs.merged_a)
     assert_agree(lorm.merge_up(downs[0], ups, diagonals)[0].T, theirs.merged_b)
-    merged = lorm.merge_phases({"layer": {"down": downs, "up": ups}}, {"layer": diagonals})["layer"]
+    merged = in_float64(lorm.merge_phases({"layer": {"down": downs, "up": ups}}, {"layer": diagonals})["layer"])
     assert_agree((merged["down"] @ merged["up"])[0].T, theirs.over_tasks)
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
+from c2prompt_jax.base.arrays import in_float64
 from c2prompt_jax.methods import for_each_client
 from c2prompt_jax.methods.low_rank import lorm
 from c2prompt_jax.methods.parts.tuning import ModelLoss
@@ -124,7 +125,7 @@ def test_lorm_solves_least_squares_for_one_factor(seed):
     assert_agree(lorm.merge_up(downs[0], ups, diagonals)[0], least_squares(inputs @ downs[0], ups[:, 0]), 1e-9)
     whole = least_squares(inputs, downs[:, 0] @ ups[0])
     assert_agree(lorm.merge_down(downs[0], downs, diagonals)[0] @ ups[0, 0], whole, 1e-9)
-    merged = lorm.merge_phases({"layer": {"down": downs, "up": ups}}, {"layer": diagonals})["layer"]
+    merged = in_float64(lorm.merge_phases({"layer": {"down": downs, "up": ups}}, {"layer": diagonals})["layer"])
     assert_agree((merged["down"] @ merged["up"])[0], least_squares(inputs, (downs @ ups)[:, 0]))
 
 
