@@ -48,6 +48,7 @@ def plus_lora(
     factors: Mapping[int, Mapping[str, Factors]],
     scale: float | Array,
     shape: Architecture,
+    layer_scales: Mapping[str, Array],
 ) -> dict[int, Additions]:
     """The additions of each block, with `factors` checked and joined to them."""
     joined = dict(additions)
@@ -56,7 +57,8 @@ def plus_lora(
         lora = dict(earlier.lora)
         for name, pair in factors[block].items():
             _check(f"The LoRA on {name!r} in block {block}", pair, *shape.projection_shape(name), biases=False)
-            lora[name] = (*lora.get(name, ()), _scaled(pair, scale))
+            layer_scale = layer_scales[name][block] if name in layer_scales else 1
+            lora[name] = (*lora.get(name, ()), _scaled(pair, scale * layer_scale))
         joined[block] = earlier._replace(lora=lora)
     return joined
 

@@ -142,14 +142,16 @@ def convert(
     """Builds the backbone from a checkpoint trained at `trained_size` pixels, or names every tensor that is wrong."""
     reader, width = _Tensors(tensors, layout), shape.width
     embedding = _read_embedding(reader, layout, shape, trained_size // shape.patch)
-    blocks = [_read_block(reader, layout, shape, f"{layout.block}.{index}.") for index in range(shape.depth)]
+    stems = [f"{layout.block}.{index}." for index in range(shape.depth)]
+    scales = [_read_layer_scales(reader, layout, shape, stem) for stem in stems]
+    blocks = [_read_block(reader, layout, shape, stem, own) for stem, own in zip(stems, scales, strict=True)]
     final_norm = reader.norm(layout.final_norm, width)
     pooling = layout.pooling and _read_pooling(reader, shape, f"{layout.pooling}.")
     if problems := reader.problems():
         more = f"; and {len(problems) - 10} more" if len(problems) > 10 else ""
         raise C2PromptError(f"The weights of {source} do not fit its config.json: {'; '.join(problems[:10])}{more}.")
-    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *blocks)
-    return Backbone(embedding, stacked, final_norm, shape, pooling=pooling)
+    stacked, layer_scales = (jax.tree.map(lambda *leaves: np.stack(leaves), *parts) for parts in (blocks, scales))
+    return Backbone(embedding, stacked, final_norm, shape, pooling=pooling, layer_scales=layer_scales)
 
 
 def _read_embedding(reader: _Tensors, layout: Layout, shape: Architecture, trained_side: int) -> PyTree:
@@ -195,7 +197,14 @@ def _split_qkv(fused: PyTree, width: int) -> dict[str, PyTree]:
     }
 
 
-def _read_block(reader: _Tensors, layout: Layout, shape: Architecture, stem: str) -> PyTree:
+def _read_layer_scales(reader: _Tensors, layout: Layout, shape: Architecture, stem: str) -> dict[str, np.ndarray]:
+    names = zip(("output", "contract"), layout.layer_scales or (), strict=False)
+    return {projection: reader.take(stem + name, shape.width) for projection, name in names}
+
+
+def _read_block(
+    reader: _Tensors, layout: Layout, shape: Architecture, stem: str, layer_scales: Mapping[str, np.ndarray]
+) -> PyTree:
     width = shape.width
     projections = [reader.dense(stem + name, width, 3 * width // len(layout.qkv)) for name in layout.qkv]
     fused = jax.tree.map(lambda *leaves: np.concatenate(leaves, axis=-1), *projections)
@@ -207,7 +216,6 @@ def _read_block(reader: _Tensors, layout: Layout, shape: Architecture, stem: str
         "contract": reader.dense(stem + layout.mlp[1], shape.mlp_width, width),
     }
     # A layer scale folds into the layer before it, so that every family has the same block.
-    for name, scale_name in zip(("output", "contract"), layout.layer_scales or (), strict=False):
-        scale = reader.take(stem + scale_name, width)
+    for name, scale in layer_scales.items():
         block[name] = {part: leaf * scale for part, leaf in block[name].items()}
     return block

@@ -51,6 +51,8 @@ class Backbone:
     attention: Kernel = struct.field(pytree_node=False, default=PLAIN)
     cpu_products: bool = struct.field(pytree_node=False, default=False)  # Whether blocks use `products.cpu_product`.
     visible: Array | None = None  # [n] which of a sequence's first n tokens may be attended to, if some are padding.
+    # [depth, D] by projection. `blocks` has them multiplied in already, and LoRA on those projections needs them too.
+    layer_scales: Mapping[str, Array] = struct.field(default_factory=dict)
 
     def embed(self, pixels: Array) -> Array:
         """Pixels [B, H, W, 3] in [0, 1] to the first block's input [B, S, D]."""
@@ -161,9 +163,9 @@ class Backbone:
         """This backbone with `scale * (x @ down) @ up` added to projections' outputs, besides any earlier LoRA.
 
         `factors` is {block: {projection: {"down": [in, r], "up": [r, out]}}}. The projections are "query", "key",
-        "value" and "output" in attention, and "expand" and "contract" in the MLP.
+        "value" and "output" in attention, and "expand" and "contract" in the MLP. Any layer scale applies to the sum.
         """
-        return replace(self, additions=plus_lora(self.additions, factors, scale, self.architecture))
+        return replace(self, additions=plus_lora(self.additions, factors, scale, self.architecture, self.layer_scales))
 
     def with_adapters(
         self, adapters: Mapping[int, Factors], scale: float | Array = 1.0, masks: Mapping[int, Array] | None = None

@@ -288,10 +288,13 @@ def test_mistakes_are_named(method, arguments, message):
         getattr(HOST, method)(*arguments)
 
 
-@pytest.mark.parametrize("projections", [("query", "value"), PROJECTIONS])
-def test_lora_agrees_with_peft(tmp_path, projections):
+@pytest.mark.parametrize(
+    ("kind", "projections"),
+    [("ViTModel", ("query", "value")), ("ViTModel", PROJECTIONS), ("Dinov2Model", PROJECTIONS)],
+)
+def test_lora_agrees_with_peft(tmp_path, kind, projections):
     torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
-    model = random_model("ViTModel", SMALL | {"num_hidden_layers": 4}, tmp_path)
+    model = random_model(kind, SMALL | {"num_hidden_layers": 4}, tmp_path)
     backbone, pixels = load_weights(BackboneSettings(str(tmp_path), SIZE)).backbone, pixels_of(SIZE)
     factors = noisy(backbone.initial_lora(KEY, (0, 3), projections, RANK), 7)
 
