@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from run import results_of
+from run import best_trial, results_of
 
 import c2prompt_jax as c2
-from c2prompt_jax.config import flatten
 from c2prompt_jax.study.sweep_files import read_grids
 from c2prompt_jax.study.sweeps import Grid, plan_cells
 
@@ -30,15 +29,13 @@ def trials_by_method(data: str | None) -> Iterator[tuple[str, str, Grid]]:
             yield benchmark, method, replace(grid, methods=[method], fields={**grid.fields, "data.path": data})
 
 
-def tests_after(benchmark: str, trials: Grid, results: list[dict]) -> Grid:
-    best = max(results, key=lambda trial: trial["validation"]["metrics"]["defined"]["avg"])
-    chosen = {field: flatten(best["config"])[field] for field in trials.vary}
-    return replace(TESTS[benchmark], methods=trials.methods, fields=TESTS[benchmark].fields | trials.fields | chosen)
+def tests_after(benchmark: str, trials: Grid, workdir: str) -> Grid:
+    _, chosen = best_trial("fair_trials", trials, workdir)
+    return replace(TESTS[benchmark], methods=trials.methods, fields=TESTS[benchmark].fields | chosen)
 
 
 def fill_row(benchmark: str, trials: Grid, workdir: str) -> None:
-    results = [results_of("fair_trials", cell) for cell in plan_cells([trials], workdir)]
-    for cell in plan_cells([tests_after(benchmark, trials, results)], workdir):
+    for cell in plan_cells([tests_after(benchmark, trials, workdir)], workdir):
         results_of("fair_table", cell)
 
 

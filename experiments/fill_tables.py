@@ -163,7 +163,7 @@ def gains(folder, scores, *baseline):
 
 
 def _by_seed(row, read):
-    return np.array([read(row.runs[seed].results) for seed in range(3)])
+    return np.array([read(row.runs[seed].results) for seed in sorted(row.runs)])
 
 
 def new_backbone():

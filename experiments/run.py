@@ -10,8 +10,9 @@ from pathlib import Path
 
 import c2prompt_jax as c2
 from c2prompt_jax.base.storage import atomically
+from c2prompt_jax.config import flatten
 from c2prompt_jax.study.sweep_files import read_grids
-from c2prompt_jax.study.sweeps import Cell, plan_cells
+from c2prompt_jax.study.sweeps import Cell, Grid, plan_cells
 
 RESULTS = Path(__file__).with_name("results")
 
@@ -40,6 +41,14 @@ def results_of(sweep: str, cell: Cell) -> dict:
         with atomically(file) as partial:
             partial.write_text(json.dumps(results, separators=(",", ":")) + "\n")
     return json.loads(file.read_bytes())
+
+
+def best_trial(sweep: str, trials: Grid, workdir: str) -> tuple[float, dict]:
+    """Runs the trials, and gives the highest validation accuracy with the fields that reached it."""
+    tried = [results_of(sweep, cell) for cell in plan_cells([trials], workdir)]
+    accuracies = [results["validation"]["metrics"]["defined"]["avg"] for results in tried]
+    config = flatten(tried[accuracies.index(max(accuracies))]["config"])
+    return max(accuracies), trials.fields | {name: config[name] for name in trials.vary}
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -8,10 +8,9 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from run import results_of
+from run import best_trial, results_of
 
 import c2prompt_jax as c2
-from c2prompt_jax.config import flatten
 from c2prompt_jax.study.sweep_files import read_grids
 from c2prompt_jax.study.sweeps import Grid, plan_cells
 
@@ -22,14 +21,13 @@ ABLATION = {"method.lcdc": [True, False], "method.cpa": [True, False]}
 
 def best_settings(trials: list[Grid], workdir: str) -> dict[str, dict]:
     """The fields of each method's best trial, with the most accurate method first."""
-    tried = []
-    for grid in trials:
-        for cell in plan_cells([grid], workdir):
-            results = results_of("yardstick_trials", cell)
-            config, accuracy = flatten(results["config"]), results["validation"]["metrics"]["defined"]["avg"]
-            tried.append((accuracy, config["method.name"], grid.fields | {name: config[name] for name in grid.vary}))
+    tried = [
+        (*best_trial("yardstick_trials", replace(grid, methods=[method]), workdir), method)
+        for grid in trials
+        for method in grid.methods
+    ]
     best = {}
-    for _, method, fields in sorted(tried, key=lambda trial: -trial[0]):
+    for _, fields, method in sorted(tried, key=lambda trial: -trial[0]):
         best.setdefault(method, fields)
     return best
 

@@ -66,7 +66,8 @@ def test_the_finalists_are_ours_and_the_two_best_rivals_with_the_settings_of_the
         score = accuracy.get(config.method.name, 0) + (rate in (0.01, 0.002)) + (width == 2500)
         return {"config": asdict(config), "validation": {"metrics": {"defined": {"avg": score}}}}
 
-    monkeypatch.setitem(script, "results_of", made_up_results)
+    for module in (script, script["best_trial"].__globals__):
+        monkeypatch.setitem(module, "results_of", made_up_results)
     script["compare"](STUDY / "yardstick_trials.yaml", str(tmp_path), tmp_path / "runs")
     ablation = tested.pop(("yardstick_ablation", "overlapping", "c2prompt"))
     assert Counter((each.method.lcdc, each.method.cpa, each.train.learning_rate) for each in ablation) == {
