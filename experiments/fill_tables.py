@@ -59,9 +59,9 @@ def _cell(row, title):
 
 
 def _files(sweeps):
-    """The fair table has no sweep file, since its settings follow from its trials."""
+    """Two comparisons have a script and no sweep file, since their settings follow from their trials."""
     names = sweeps.partition(":")[0].split("+")
-    return " and ".join(f"{name}.py" if name == "fair_table" else f"{name}.yaml" for name in names)
+    return " and ".join(f"{name}.py" if name in ("fair_table", "yardstick") else f"{name}.yaml" for name in names)
 
 
 def single_runs(*sweeps):
