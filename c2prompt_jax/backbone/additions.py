@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from c2prompt_jax.backbone.architecture import PROJECTIONS, Architecture
-from c2prompt_jax.base.arrays import Array
+from c2prompt_jax.base.arrays import Array, product_precision
 from c2prompt_jax.base.errors import C2PromptError
 
 Factors = Mapping[str, Array]  # "down" [in, r] and "up" [r, out]. An adapter may also have "down_bias" and "up_bias".
@@ -40,7 +40,7 @@ NO_ADDITIONS = Additions({}, ())
 
 
 def _product(inputs: Array, factor: Array, dtype: Any) -> Array:
-    return jnp.matmul(inputs.astype(dtype), factor.astype(dtype), precision="highest" if dtype == "float32" else None)
+    return jnp.matmul(inputs.astype(dtype), factor.astype(dtype), precision=product_precision(dtype))
 
 
 def plus_lora(

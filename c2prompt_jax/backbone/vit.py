@@ -1,7 +1,6 @@
 """The frozen ViT as a pytree, cut so that passes can share the blocks that no prompt reaches."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -30,7 +29,7 @@ from c2prompt_jax.backbone.weights import (
     stack_length,
     unstack_blocks,
 )
-from c2prompt_jax.base.arrays import Array, PyTree, take
+from c2prompt_jax.base.arrays import Array, PyTree, product_precision, take
 from c2prompt_jax.base.errors import C2PromptError
 
 
@@ -257,7 +256,7 @@ class Backbone:
 
 @partial(jax.jit, static_argnums=0)  # Jitted so that a block is traced once, however often it is used.
 def _apply(layer: Block | Embedding | AttentionPooling, params: PyTree, *inputs: Array | Additions | None) -> Array:
-    with _precision(layer.dtype):
+    with jax.default_matmul_precision(product_precision(layer.dtype)):
         return jnp.asarray(layer.apply({"params": params}, *inputs))
 
 
@@ -266,10 +265,6 @@ def _record(
     block: Block, params: PyTree, tokens: Array, additions: Additions, visible: Array | None
 ) -> tuple[Array, dict[str, Array]]:
     """The block's output, and the input of each of its projections."""
-    with _precision(block.dtype):
+    with jax.default_matmul_precision(product_precision(block.dtype)):
         output, recorded = block.apply({"params": params}, tokens, None, additions, visible, mutable="inputs")
     return output, {name: layer["read"] for name, layer in recorded["inputs"].items()}
-
-
-def _precision(dtype: str) -> AbstractContextManager[None]:
-    return jax.default_matmul_precision("highest" if dtype == "float32" else "default")

@@ -21,6 +21,11 @@ PyTree = Any
 einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
 
+def product_precision(dtype: Any) -> str:
+    """JAX's `precision` for a product in `dtype`, which keeps an accelerator from rounding float32."""
+    return "highest" if jnp.dtype(dtype) == jnp.float32 else "default"
+
+
 def length(squared_length: Array) -> Array:
     """A square root that can be divided by and differentiated at zero."""
     return jnp.sqrt(squared_length + 1e-24)

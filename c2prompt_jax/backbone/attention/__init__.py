@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from c2prompt_jax.base.arrays import Array
+from c2prompt_jax.base.arrays import Array, product_precision
 
 
 class Kernel(NamedTuple):
@@ -57,7 +57,7 @@ def attend_joined(projected: Array, heads: int, kernel: Kernel, visible: Array |
 
 def _plain(queries: Array, keys: Array, values: Array, heads: int, visible: Array | None) -> Array:
     q, k, v = (array.reshape(*array.shape[:2], heads, -1).swapaxes(1, 2) for array in (queries, keys, values))
-    product = partial(jnp.einsum, precision="highest" if q.dtype == jnp.float32 else None)
+    product = partial(jnp.einsum, precision=product_precision(q.dtype))
     scores = product("bhqd,bhsd->bhqs", q * q.shape[-1] ** -0.5, k).astype(jnp.float32)
     if visible is not None:
         scores = jnp.where(visible, scores, -jnp.inf)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from c2prompt_jax.base.arrays import Array
+from c2prompt_jax.base.arrays import Array, product_precision
 
 _TILE = 64
 
@@ -148,7 +148,7 @@ def _scores(queries: Array, keys: Array, real_keys: Array) -> Array:
 
 def _product(left: Array, right: Array) -> Array:
     """In the precision of `right`, summed in float32."""
-    precision = jax.lax.Precision.HIGHEST if right.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
+    precision = product_precision(right.dtype)
     return jnp.dot(left.astype(right.dtype), right, precision=precision, preferred_element_type=jnp.float32)
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from c2prompt_jax.base.arrays import Array
+from c2prompt_jax.base.arrays import Array, product_precision
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4, 5))
@@ -81,5 +81,5 @@ def _weights(queries: Array, keys: Array, bias: Array) -> Array:
 
 def _product(axes: str, left: Array, right: Array) -> Array:
     """In the precision of `right`, summed in float32."""
-    precision = jax.lax.Precision.HIGHEST if right.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
+    precision = product_precision(right.dtype)
     return jnp.einsum(axes, left.astype(right.dtype), right, precision=precision, preferred_element_type=jnp.float32)
