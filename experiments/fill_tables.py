@@ -59,9 +59,9 @@ def _cell(row, title):
 
 
 def _files(sweeps):
-    """Two comparisons have a script and no sweep file, since their settings follow from their trials."""
+    """A comparison whose settings follow from its trials has a script in place of a sweep file."""
     names = sweeps.partition(":")[0].split("+")
-    return " and ".join(f"{name}.py" if name in ("fair_table", "yardstick") else f"{name}.yaml" for name in names)
+    return " and ".join(name + (".py" if (RESULTS.parent / f"{name}.py").exists() else ".yaml") for name in names)
 
 
 def single_runs(*sweeps):
@@ -150,9 +150,11 @@ def gains(folder, scores, *baseline):
     rows = []
     for benchmark in benchmarks:
         base = find_row(benchmark.rows, " ".join(baseline)) or benchmark.rows[0]
+        seeds = sorted({seed for row in benchmark.rows for seed in row.runs})
+        of_base = _by_seed(base, seeds, SCORES[titles[0]])
         for row in sorted(benchmark.rows, key=lambda row: row is not base):
-            found = {title: _by_seed(row, SCORES[title]) for title in titles}
-            paired = {} if row is base else paired_difference(found[titles[0]] - _by_seed(base, SCORES[titles[0]]))
+            found = {title: _by_seed(row, seeds, SCORES[title]) for title in titles}
+            paired = {} if row is base else paired_difference(found[titles[0]] - of_base)
             rows.append(
                 {name.rpartition(".")[2]: str(benchmark.fields[name]) for name in varied}
                 | {"Method": row.label}
@@ -162,8 +164,10 @@ def gains(folder, scores, *baseline):
     return _markdown(f"{folder}.yaml", rows)
 
 
-def _by_seed(row, read):
-    return np.array([read(row.runs[seed].results) for seed in sorted(row.runs)])
+def _by_seed(row, seeds, read):
+    if missing := sorted(set(seeds) - set(row.runs)):
+        raise SystemExit(f"Error: {row.label} cannot be paired with the other rows, since it lacks seeds {missing}.")
+    return np.array([read(row.runs[seed].results) for seed in seeds])
 
 
 def new_backbone():

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 from collections import Counter, defaultdict
 from dataclasses import asdict, replace
 
@@ -25,7 +26,7 @@ def test_a_sweep_keeps_to_the_yardstick_and_its_results_are_its_own(file, tmp_pa
     )
     for cell in cells:
         tests = str(cell.config.evaluation.test).lower() == "true"
-        assert cell.config.seed in ((0, 1, 2) if tests else (100, 101, 102))
+        assert cell.config.seed in ((0, 1, 2, 3, 4) if tests else (100, 101, 102))
     kept = {folder.name.rpartition("-")[2] for folder in (STUDY / "results" / file.stem).glob("*")}
     assert kept <= {cell.workdir.name.rpartition("-")[2] for cell in cells}
 
@@ -36,6 +37,16 @@ def test_a_page_shows_the_committed_results(name):
     page = (ROOT / "docs" / name).read_text("utf-8")
     assert ROOT / "docs" / name in script["PAGES"] and "<!-- end -->" in page
     assert script["filled"](page) == page
+
+
+def test_rows_with_other_seeds_are_not_paired(tmp_path, monkeypatch):
+    script = runpy.run_path(str(STUDY / "fill_tables.py"))["gains"].__globals__
+    for name in ("lora_lda-seed0", "lora_lda-seed1", "ridge-seed1", "ridge-seed2"):
+        (run,) = (STUDY / "results" / "pacs_confirmation").glob(f"{name}-*")
+        shutil.copytree(run, tmp_path / "uneven" / run.name)
+    monkeypatch.setitem(script, "RESULTS", tmp_path)
+    with pytest.raises(SystemExit, match=r"lora_lda .* lacks seeds \[2\]"):
+        script["gains"]("uneven", "Accuracy", "lora_lda")
 
 
 def test_the_runner_keeps_small_results_and_repeats_no_run(tmp_path, monkeypatch):
