@@ -13,6 +13,7 @@ from c2prompt_jax.data.catalogue import Catalogue
 from c2prompt_jax.data.decoding import Centre, CropSource, Form
 from c2prompt_jax.data.joined import JoinedStore, Store, join_catalogues
 from c2prompt_jax.scenarios.plan import Plan, join
+from c2prompt_jax.scenarios.repeats import NO_REPEATS
 from c2prompt_jax.scenarios.timeline import TaskOutline, Timeline
 
 _SAMPLED = 32
@@ -53,9 +54,9 @@ class PreparedData:
     def timeline(self) -> Timeline:
         """As the server knows it."""
         held = self.held_timeline
-        return (
-            replace(held, tasks=list(map(TaskOutline.public, held.tasks, self.plan.tasks))) if self.is_private else held
-        )
+        if not self.is_private:
+            return held
+        return replace(held, tasks=list(map(TaskOutline.public, held.tasks, self.plan.tasks)), repeats=NO_REPEATS)
 
     @cached_property
     def held_timeline(self) -> Timeline:

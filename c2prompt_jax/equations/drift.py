@@ -43,7 +43,7 @@ class Drift(NamedTuple):
         return new
 
 
-def fit_drift(sums: PairedSums, regulariser: float | None = None) -> Drift:
+def fit_drift(sums: PairedSums, regulariser: float | None = None, distinct_share: float = 1.0) -> Drift:
     """Ridge regression with an intercept. Without a `regulariser`, it is chosen by cross-validation."""
     count = float(sums.images)
     old_mean, new_mean = sums.old / count, sums.new / count
@@ -52,16 +52,18 @@ def fit_drift(sums: PairedSums, regulariser: float | None = None) -> Drift:
     new_new = sums.new_new - np.outer(sums.new, new_mean)
     eigenvalues, basis = np.linalg.eigh(old_old)
     eigenvalues, projected = eigenvalues.clip(0), basis.T @ old_new
-    regulariser = regulariser or choose_regulariser(eigenvalues, projected.T, count - 1, float(new_new.trace()))
+    distinct = count * distinct_share
+    regulariser = regulariser or choose_regulariser(eigenvalues, projected.T, distinct - 1, float(new_new.trace()))
     matrix = basis @ (projected / (eigenvalues + regulariser)[:, None])
     missed = new_new - matrix.T @ old_new - old_new.T @ matrix + matrix.T @ old_old @ matrix
-    spare = max(count - 1 - (eigenvalues / (eigenvalues + regulariser)).sum(), 1)
-    return Drift(matrix, new_mean - old_mean @ matrix, missed * count / spare**2)
+    spare = max(distinct - 1 - (eigenvalues / (eigenvalues + regulariser)).sum(), 1)
+    return Drift(matrix, new_mean - old_mean @ matrix, missed * distinct * distinct_share / spare**2)
 
 
-def fit_small_drift(sums: PairedSums) -> Drift:
+def fit_small_drift(sums: PairedSums, distinct_share: float = 1.0) -> Drift:
     """For features of one width that have changed little: it regresses g - f, and so shrinks towards no change."""
     old_change = sums.old_new - sums.old_old
     change_change = sums.new_new - sums.old_new.T - old_change
-    drift = fit_drift(sums._replace(new=sums.new - sums.old, old_new=old_change, new_new=change_change))
+    of_change = sums._replace(new=sums.new - sums.old, old_new=old_change, new_new=change_change)
+    drift = fit_drift(of_change, distinct_share=distinct_share)
     return drift._replace(matrix=drift.matrix + np.eye(len(drift.matrix)))

@@ -10,6 +10,7 @@ from c2prompt_jax.base.arrays import Array
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.seeds import key_data_for
 from c2prompt_jax.base.settings import Settings, TrainSettings
+from c2prompt_jax.scenarios.repeats import NO_REPEATS, Repeats
 from c2prompt_jax.scenarios.rounds import Round
 from c2prompt_jax.scenarios.timeline import Timeline
 
@@ -38,6 +39,7 @@ class Federation:
     stable_slots: bool = True  # False in a run that the first release started. See `prompts.add_slots`.
     client_backbones: tuple["Backbone", ...] = field(default=(), repr=False)  # Those of `backbone.by_client`.
     is_private: bool = False  # If so, every client seems to have one image of each class of its task.
+    repeats: Repeats = NO_REPEATS
 
     @classmethod
     def of(
@@ -60,6 +62,7 @@ class Federation:
             backbone=backbone,
             stable_slots=stable_slots,
             is_private=settings.privacy.is_on,
+            repeats=timeline.repeats,
         )
 
     def key(self, purpose: str, *position: int) -> Array:

@@ -1,6 +1,6 @@
 """A plan without its images: enough to say who works on what in any round, and small enough to store."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from c2prompt_jax.data.catalogue import Catalogue
 from c2prompt_jax.scenarios.plan import Plan, Task
+from c2prompt_jax.scenarios.repeats import NO_REPEATS, Repeats
 from c2prompt_jax.scenarios.rounds import Round
 
 
@@ -82,6 +83,7 @@ class Timeline:
     rounds_per_phase: int
     head_size: int
     task_known: bool = True
+    repeats: Repeats = field(default=NO_REPEATS, compare=False)  # Not stored: only training needs it, and has the plan.
 
     @classmethod
     def of(cls, plan: Plan, catalogue: Catalogue) -> "Timeline":
@@ -95,6 +97,7 @@ class Timeline:
             plan.rounds_per_phase,
             head_size,
             plan.task_known,
+            Repeats.of(plan),
         )
 
     @classmethod
@@ -102,7 +105,7 @@ class Timeline:
         return cls(**{**stored, "tasks": [TaskOutline(**task) for task in stored["tasks"]]})
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if name != "repeats"}
 
     @property
     def rounds(self) -> int:
@@ -161,7 +164,7 @@ class Timeline:
             counts, spans = ([column[index] for index in own] for column in (task.train_counts, task.client_spans))
             return replace(task, clients=[0] * len(own), train_counts=counts, spans=spans, unlabelled_images=None)
 
-        return replace(self, tasks=[own_part(task) for task in self.tasks], clients=1)
+        return replace(self, tasks=[own_part(task) for task in self.tasks], clients=1, repeats=NO_REPEATS)
 
     def pooled(self) -> "Timeline":
         """One client, whose task in each phase is all images that any client has then.

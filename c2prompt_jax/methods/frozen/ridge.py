@@ -70,7 +70,7 @@ class Ridge(Solved):
         return clients.pool("Gram matrices", Partial(_SumsAndGram.of, statistics))
 
     def solve(self, statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return solve_ridge(statistics, self.settings.regulariser)
+        return solve_ridge(statistics, self.settings.regulariser, self.federation.repeats)
 
 
 build = Ridge

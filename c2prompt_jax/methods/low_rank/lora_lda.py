@@ -123,7 +123,8 @@ class LoraLda(Method):
                 pairs.append(sums["paired"])
         past = in_float64(state.past)
         if self.settings.correct_drift and sum(each["images"] for each in pairs) >= 2:
-            past = fit_small_drift(PairedSums(**_total(*pairs))).sums(past)
+            distinct_share = self.federation.repeats.distinct_share_in(now.phase)
+            past = fit_small_drift(PairedSums(**_total(*pairs)), distinct_share).sums(past)
         state = self._solved(state, measured["staying"], _total(past, measured["leaving"]))
         clients.send(Rows(state.head, self.federation.seen_classes(now)))
         return replace(state, measured_lora=state.lora, measured_phase=jnp.int32(now.phase))

@@ -70,7 +70,8 @@ class Stsa(Tuning):
 
     def _solved(self, state: State, now: Round, clients: Clients) -> State:
         features = self._features(state, lambda drawn: drawn)
-        state = state | solved_ridge(state["statistics"], features, clients, self.settings.regulariser)
+        regulariser, repeats = self.settings.regulariser, self.federation.repeats
+        state = state | solved_ridge(state["statistics"], features, clients, regulariser, repeats)
         clients.send(Rows(state["ridge"], self.federation.seen_classes(now)))
         return state
 

@@ -10,6 +10,7 @@ from c2prompt_jax.base.schema import Constraint
 from c2prompt_jax.equations.ridge import choose_regulariser
 from c2prompt_jax.methods.markers import Drawn
 from c2prompt_jax.methods.parts.solved import gram_noise_level
+from c2prompt_jax.scenarios.repeats import NO_REPEATS, Repeats
 
 _PRIVATE_SHARE = 0.1  # Of the Gram matrix's mean eigenvalue.
 
@@ -24,11 +25,16 @@ def project(projection: Array, features: Array) -> Array:
     return jax.nn.relu(einsum("bd,df->bf", features, projection))
 
 
-def solve_ridge(statistics: dict[str, np.ndarray], regulariser: float | None) -> dict[str, np.ndarray]:
+def solve_ridge(
+    statistics: dict[str, np.ndarray], regulariser: float | None, repeats: Repeats = NO_REPEATS
+) -> dict[str, np.ndarray]:
     """The head over the real classes. Without a `regulariser`, it is chosen by cross-validation."""
     eigenvalues, basis = np.linalg.eigh(statistics["gram"])
     eigenvalues, sums = eigenvalues.clip(0), statistics["sums"] @ basis
     if "noise_variance" in statistics:  # Cross-validation would take the noise for signal.
         regulariser = regulariser or _PRIVATE_SHARE * eigenvalues.mean() + gram_noise_level(statistics)
-    regulariser = regulariser or choose_regulariser(eigenvalues, sums, statistics["images"].sum())
+    images = statistics["images"].sum()
+    regulariser = regulariser or choose_regulariser(
+        eigenvalues, sums, images * repeats.distinct_share_of_first(images), images
+    )
     return {"weight": sums / (eigenvalues + regulariser) @ basis.T, "bias": np.zeros(len(sums))}

@@ -151,7 +151,8 @@ class FedEma(Adapting):
     def before_testing(self, state: State, now: Round, clients: Clients) -> State:
         if not (now.joining & ~now.unlabelled).any():
             return state
-        return state | solved_ridge(state["statistics"], self._features(state), clients, self.settings.regulariser)
+        regulariser, repeats = self.settings.regulariser, self.federation.repeats
+        return state | solved_ridge(state["statistics"], self._features(state), clients, regulariser, repeats)
 
     def predictor(self, state: State, now: Round) -> RidgePredictor:
         return RidgePredictor(self._features(state), Classifier.of_classes(state["ridge"], self.federation))
