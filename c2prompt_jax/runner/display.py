@@ -67,8 +67,16 @@ def show_tasks(timeline: Timeline, shows_counts: bool = True) -> None:
 
 
 def within_round(report: Callable[..., None], number: int, title: str, width: float) -> Callable[[str, float], None]:
-    """Moves a bar that counts rounds by `width` over a round's local training, and names the other work."""
-    return lambda purpose, share: report(number + width * share * (purpose == TRAINING), f"{title}: {purpose}")
+    """Moves a bar that counts rounds by `width` over a round's local training. Other work gives its own percentage."""
+    trained = 0.0
+
+    def on_progress(purpose: str, share: float) -> None:
+        nonlocal trained
+        if purpose == TRAINING:
+            trained = max(trained, share)
+        report(number + width * trained, f"{title}: {purpose}" + ("" if purpose == TRAINING else f" {share:.0%}"))
+
+    return on_progress
 
 
 def show_round(entry: dict[str, Any], rounds: int, seconds_left: float | None) -> None:

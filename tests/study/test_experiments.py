@@ -5,6 +5,7 @@ import runpy
 import shutil
 from collections import Counter, defaultdict
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import pytest
 
@@ -21,12 +22,12 @@ def test_a_sweep_keeps_to_the_yardstick_and_its_results_are_its_own(file, tmp_pa
     folders = {"pacs": "pacs", "frozen": "CIFAR-100-dataset"}
     data = tmp_path / folders.get(file.stem, "PACS" if file.stem.startswith("pacs_") else "cifar-100-binary")
     data.mkdir()
-    cells = plan_cells(
-        [replace(grid, fields={**grid.fields, "data.path": str(data)}) for grid in read_grids(file)], tmp_path
-    )
+    grids = [replace(grid, fields={**grid.fields, "data.path": str(data)}) for grid in read_grids(file)]
+    is_final = all(Path(grid.config).stem in ("hundred_classes", "thirteen_tasks") for grid in grids)
+    cells = plan_cells(grids, tmp_path)
     for cell in cells:
         tests = str(cell.config.evaluation.test).lower() == "true"
-        assert cell.config.seed in ((0, 1, 2, 3, 4) if tests else (100, 101, 102))
+        assert cell.config.seed in (range(5 if is_final else 3) if tests else (100, 101, 102))
     kept = {folder.name.rpartition("-")[2] for folder in (STUDY / "results" / file.stem).glob("*")}
     assert kept <= {cell.workdir.name.rpartition("-")[2] for cell in cells}
 
