@@ -8,8 +8,8 @@ _CANDIDATES = np.logspace(-3, 3, 25)  # Times the Gram matrix's mean eigenvalue.
 def choose_regulariser(eigenvalues: np.ndarray, sums: np.ndarray, images: float, squares: float | None = None) -> float:
     """By generalised cross-validation.
 
-    `sums` [C, F] are Σyfᵀ in the Gram matrix's eigenbasis. `squares` is Σ‖y‖², which for one-hot targets is `images`.
-    If the sums hold an image more than once, `images` counts it once, since its copies add no degrees of freedom.
+    `sums` [C, F] are Σyfᵀ in the Gram matrix's eigenbasis. `squares` is Σ‖y‖² over all that was summed, by default
+    `images`. If the sums hold an image more than once, `images` counts it once: its copies add no degrees of freedom.
     """
     squares = images if squares is None else squares
     candidates = _CANDIDATES[:, None] * (eigenvalues.mean() or 1.0)

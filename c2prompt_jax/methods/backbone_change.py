@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from c2prompt_jax.backbone.vit import Backbone
 
 
-def measure_drift(old_backbone: "Backbone", now: Round, clients: Clients, distinct_share: float = 1.0) -> Drift:
+def measure_drift(old_backbone: "Backbone", now: Round, clients: Clients) -> Drift:
     """On the images that the clients have in the first round with the new backbone. No label is read."""
     function = Partial(_paired_sums, AtClient(old_backbone))
     sums = PairedSums(**clients.pool("drift", function, who=now.active, augment=False))
@@ -26,7 +26,7 @@ def measure_drift(old_backbone: "Backbone", now: Round, clients: Clients, distin
         raise C2PromptError(
             "A change of backbone is measured on the first new phase's images, and it has fewer than 2."
         )
-    return fit_drift(sums, distinct_share=distinct_share)
+    return fit_drift(sums, distinct_share=clients.repeats.distinct_share_in(now.phase))
 
 
 def _paired_sums(

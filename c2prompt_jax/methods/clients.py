@@ -29,6 +29,7 @@ from c2prompt_jax.methods.requests import (
     Trained,
     as_pytree,
 )
+from c2prompt_jax.scenarios.repeats import Repeats
 from c2prompt_jax.scenarios.rounds import Round
 
 if TYPE_CHECKING:
@@ -68,6 +69,11 @@ class Clients:
         self._unlabelled = np.array(now.unlabelled)
         self._trainings = count()
         self.answered = np.zeros(federation.clients, bool)
+
+    @property
+    def repeats(self) -> Repeats:
+        """How far these clients share images, which their pooled sums then hold more than once."""
+        return self._federation.repeats
 
     def sum(
         self,

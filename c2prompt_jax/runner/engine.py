@@ -136,8 +136,7 @@ class Engine:
 
         def drift_from(old_backbone: Backbone) -> Drift:
             backend = WithMemory(self.backend(journal), blank.clients)
-            distinct_share = self.server.timeline.repeats.distinct_share_in(first.phase)
-            return measure_drift(old_backbone, first, self.server.all_clients(backend, journal, first), distinct_share)
+            return measure_drift(old_backbone, first, self.server.all_clients(backend, journal, first))
 
         state, history = self._origin.inherit(self.experiment, blank, self.rule_description, drift_from)
         history.rounds[-1]["bytes_up"] += journal.bytes_up

@@ -1,6 +1,7 @@
 """Personal models, clients with different backbones, and a change of backbone."""
 
 import shutil
+from unittest import mock
 
 import jax
 import numpy as np
@@ -162,6 +163,18 @@ def test_old_class_means_move_by_the_map_that_the_new_images_give(tmp_path):
     _, queries, labels = map(np.concatenate, zip(*(images_of(engine, client) for client in range(3)), strict=True))
     distances = cdist(found, [queries[labels == label].mean(0) for label in range(3)])
     assert distances.diagonal().max() < 0.2 * distances[~np.eye(3, dtype=bool)].min()
+
+
+def test_the_map_to_a_new_backbone_counts_an_image_that_clients_share_once(tmp_path, monkeypatch):
+    config, data = moving("ncm", tmp_path, scenario="overlapping", scenario__slicing="by_phase")
+    config.backbone.image_size = 8
+    fit = mock.Mock(wraps=fit_drift)
+    monkeypatch.setattr("c2prompt_jax.methods.backbone_change.fit_drift", fit)
+    engine = simulate(config, data=data)
+    engine.init()
+    plan = engine.experiment.data.plan
+    rows = [row for index in plan.holdings_in(1).values() for row in plan.holdings[index].rows]
+    assert fit.call_args.kwargs["distinct_share"] == len(set(rows)) / len(rows) < 1
 
 
 @pytest.mark.slow

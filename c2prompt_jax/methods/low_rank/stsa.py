@@ -70,8 +70,7 @@ class Stsa(Tuning):
 
     def _solved(self, state: State, now: Round, clients: Clients) -> State:
         features = self._features(state, lambda drawn: drawn)
-        regulariser, repeats = self.settings.regulariser, self.federation.repeats
-        state = state | solved_ridge(state["statistics"], features, clients, regulariser, repeats)
+        state = state | solved_ridge(state["statistics"], features, clients, self.settings.regulariser)
         clients.send(Rows(state["ridge"], self.federation.seen_classes(now)))
         return state
 

@@ -16,7 +16,6 @@ from c2prompt_jax.methods.parts import ridge_regression as ridge
 from c2prompt_jax.methods.parts.encoders import Encoder
 from c2prompt_jax.methods.parts.heads import Classifier
 from c2prompt_jax.methods.predictor import Predictor
-from c2prompt_jax.scenarios.repeats import NO_REPEATS, Repeats
 
 if TYPE_CHECKING:
     from c2prompt_jax.backbone.vit import Backbone
@@ -54,14 +53,10 @@ def blank_ridge(class_count: int, width: int) -> dict[str, PyTree]:
 
 
 def solved_ridge(
-    earlier: PyTree,
-    features: AdaptedFeatures,
-    clients: Clients,
-    regulariser: float | None,
-    repeats: Repeats = NO_REPEATS,
+    earlier: PyTree, features: AdaptedFeatures, clients: Clients, regulariser: float | None
 ) -> dict[str, PyTree]:
     """Those entries, once the statistics of this phase's new images are added to the `earlier` ones."""
     arrived = clients.pool("Gram matrices", Partial(AdaptedFeatures.statistics, features), augment=False)
     statistics = jax.tree.map(np.add, arrived, jax.device_get(earlier))
-    solved = {"statistics": statistics, "ridge": ridge.solve_ridge(statistics, regulariser, repeats)}
+    solved = {"statistics": statistics, "ridge": ridge.solve_ridge(statistics, regulariser, clients.repeats)}
     return dict(in_float32(solved))

@@ -151,8 +151,7 @@ class FedEma(Adapting):
     def before_testing(self, state: State, now: Round, clients: Clients) -> State:
         if not (now.joining & ~now.unlabelled).any():
             return state
-        regulariser, repeats = self.settings.regulariser, self.federation.repeats
-        return state | solved_ridge(state["statistics"], self._features(state), clients, regulariser, repeats)
+        return state | solved_ridge(state["statistics"], self._features(state), clients, self.settings.regulariser)
 
     def predictor(self, state: State, now: Round) -> RidgePredictor:
         return RidgePredictor(self._features(state), Classifier.of_classes(state["ridge"], self.federation))
