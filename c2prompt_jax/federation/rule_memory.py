@@ -13,7 +13,6 @@ from c2prompt_jax.base.arrays import PyTree, for_each, take
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.names import RULE_ENTRY
 from c2prompt_jax.methods.markers import Keep, Memory
-from c2prompt_jax.methods.recipe import Optimizer
 from c2prompt_jax.methods.requests import Backend, Minimise, Send
 
 
@@ -71,8 +70,12 @@ class RuleMemory:
 
 def require_suitable_optimizer(rule: Rule, request: Minimise) -> None:
     optimizer = request.recipe.optimizer
-    is_plain = replace(optimizer, weight_decay=None, momentum=optimizer.momentum or None, encoder_factor=1.0)
-    if any(memory.needs_plain_sgd for memory in rule.memories.values()) and is_plain != Optimizer("sgd"):
+    is_plain = (
+        optimizer.optimizer == "sgd"
+        and optimizer.schedule == "constant"
+        and not (optimizer.momentum or optimizer.clip_norm or optimizer.warmup)
+    )
+    if any(memory.needs_plain_sgd for memory in rule.memories.values()) and not is_plain:
         raise C2PromptError(
             "SCAFFOLD reads a client's gradients off its update, which holds only under plain SGD. Set "
             "train.optimizer=sgd, with no train.momentum, train.clip_norm, train.schedule or train.warmup."

@@ -27,6 +27,7 @@ class Optimizer:
     schedule: str = "constant"
     warmup: float = 0.0
     encoder_factor: float = 1.0  # Multiplies the rate of every part of the params that is not under a key "head".
+    epsilon: float = 1e-8  # Of "adam" and "adamw". A gradient far below it gives a step far below the rate.
 
     @classmethod
     def of(cls, given: Any) -> "Optimizer":
@@ -63,8 +64,11 @@ class Optimizer:
         first_moment = 0.9 if self.momentum is None else self.momentum
         if chosen == "adamw":
             decay = _ADAMW_DECAY if self.weight_decay is None else self.weight_decay
-            return optax.adamw(rate, first_moment, weight_decay=decay)
-        plain = optax.adam(rate, first_moment) if chosen == "adam" else optax.sgd(rate, self.momentum or None)
+            return optax.adamw(rate, first_moment, eps=self.epsilon, weight_decay=decay)
+        if chosen == "adam":
+            plain = optax.adam(rate, first_moment, eps=self.epsilon)
+        else:
+            plain = optax.sgd(rate, self.momentum or None)
         return optax.chain(optax.add_decayed_weights(self.weight_decay), plain) if self.weight_decay else plain
 
 

@@ -11,7 +11,7 @@ import c2prompt_jax as c2
 from c2prompt_jax.backends.vmap.batches import draw_schedule
 from tests.colours import colour_config, colours
 from tests.probes import engine_of, images_of
-from tests.toys import assert_agree, assert_identical, play
+from tests.toys import assert_agree, assert_identical, play, play_for_updates
 
 
 def second_round(**changes):
@@ -62,6 +62,21 @@ def test_a_round_agrees_with_pytorch(changes, kind, options):
             torch.nn.utils.clip_grad_norm_(head.values(), changes.get("clip_norm", math.inf))
             optimiser.step()
         assert_agree(uploads.updates["weight"][client], (head["weight"] - start["weight"]).detach().numpy(), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "epsilon"),
+    [({}, 1e-3), ({"method__adam_epsilon": 0.1, "train__optimizer": "adamw", "train__weight_decay": 0}, 0.1)],
+)
+def test_fedweits_adam_takes_small_steps_for_small_gradients(changes, epsilon):
+    """Adam's first step is the rate times g / (|g| + ε), and that of SGD gives g."""
+
+    def first_step(**changes):
+        engine = engine_of("fedweit", train__epochs=1, train__batch_size=64, **changes)
+        return np.asarray(play_for_updates(engine, 1)[1][0]["head"]["weight"]) / 0.02
+
+    descent = first_step(train__optimizer="sgd")
+    assert_agree(first_step(**changes), descent / (abs(descent) + epsilon), 2e-3)
 
 
 def test_a_run_with_a_transformation_is_stored_by_its_fingerprint(tmp_path):

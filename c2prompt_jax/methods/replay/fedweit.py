@@ -5,7 +5,7 @@ As B moves on, an ended task's A makes up for it, at the cost λ₁‖A‖₁ + 
 That A has a closed form, so clients train only their current task's.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import jax
@@ -14,13 +14,14 @@ import numpy as np
 
 from c2prompt_jax.aggregation import Uploads
 from c2prompt_jax.base.arrays import Array, PyTree, average_rows, einsum, shares, take, where_rows
-from c2prompt_jax.base.schema import NonNegative
+from c2prompt_jax.base.schema import NonNegative, Positive
 from c2prompt_jax.equations import losses
 from c2prompt_jax.methods import (
     STATIC,
     Batch,
     Classifier,
     Clients,
+    Federation,
     PerPhase,
     Predictor,
     Round,
@@ -31,6 +32,7 @@ from c2prompt_jax.methods import (
 from c2prompt_jax.methods.parts.encoders import Encoder, Prefix
 from c2prompt_jax.methods.parts.rehearsal import ExemplarCount, Past, PrefixSettings, Rehearsal, replay_logits
 from c2prompt_jax.methods.parts.tuning import ModelLoss, State, Terms, finished
+from c2prompt_jax.methods.recipe import Optimizer
 
 if TYPE_CHECKING:
     from c2prompt_jax.backbone.vit import Backbone
@@ -44,6 +46,7 @@ class Settings(PrefixSettings):
     masks: bool = True
     sparsity_weight: NonNegative = 1e-3
     drift_weight: NonNegative = 100.0
+    adam_epsilon: Positive = 1e-3
 
 
 def masked(settings: Settings, base: Array, mask: Array) -> Array:
@@ -127,6 +130,13 @@ class PerTaskPredictor(Predictor):
 
 class FedWeit(Rehearsal):
     Settings = Settings
+
+    def __init__(self, settings: Settings, federation: Federation) -> None:
+        super().__init__(settings, federation)
+        # With its usual ε, Adam pushes down the row of a class that a batch lacks at the full rate, however small
+        # the gradient is, and so undoes the old classes.
+        optimizer = replace(Optimizer.of(self.recipe.optimizer), epsilon=settings.adam_epsilon)
+        self.recipe = self.recipe._replace(optimizer=optimizer)
 
     def build_encoder(self) -> Prefix:
         return Prefix(self.settings.blocks, self.settings.prompt_length)
