@@ -6,7 +6,7 @@ That A has a closed form, so clients train only their current task's.
 """
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -131,7 +131,7 @@ class PerTaskPredictor(Predictor):
 class FedWeit(Rehearsal):
     Settings = Settings
 
-    def __init__(self, settings: Settings, federation: Federation) -> None:
+    def __init__(self, settings: Any, federation: Federation) -> None:
         super().__init__(settings, federation)
         # With its usual ε, Adam pushes down the row of a class that a batch lacks at the full rate, however small
         # the gradient is, and so undoes the old classes.
