@@ -35,17 +35,22 @@ def clean(tmp_path_factory):
     return prepared(write_files(tmp_path_factory.mktemp("clean"), CLEAN))[0]
 
 
+def with_palette(image):
+    """The same pixels, under indices that differ from them."""
+    palette = Image.fromarray(255 - image).convert("P")
+    palette.putpalette([255 - level for level in range(256) for _ in range(3)])
+    return palette
+
+
 def saved_another_way(image, index):
     grey, turned = Image.fromarray(image), Image.Exif()
     turned[0x0112] = 6
-    palette = Image.fromarray(255 - image).convert("P")
-    palette.putpalette([255 - level for level in range(256) for _ in range(3)])
     return [
         ("jpg", encoded(grey.convert("RGB"))),
         ("WEBP", encoded(grey, "WEBP", lossless=True)),
         ("Bmp", encoded(grey, "BMP")),
         ("tiff", encoded(grey.convert("CMYK"), "TIFF")),
-        ("PNG", encoded(palette)),
+        ("PNG", encoded(with_palette(image))),
         ("png", encoded(grey.convert("RGBA"))),
         ("png", encoded(image.astype(np.uint16) * 257)),
         ("tif", encoded((image.astype(np.uint16) * 257).astype(">u2"), "TIFF")),
@@ -63,7 +68,7 @@ def test_the_same_pixels_give_the_same_run(clean, tmp_path):
     in_memory = c2.Arrays(np.stack(list(PICTURES.values())), [name for name, _ in PICTURES])
     assert (messy.fingerprint, messy.catalogue.class_names, notes) == (clean.fingerprint, CLASSES, "")
     assert prepared(arrays=in_memory)[0].fingerprint == clean.fingerprint
-    as_palettes = [Image.fromarray(image).quantize(256) for image in PICTURES.values()]
+    as_palettes = [with_palette(image) for image in PICTURES.values()]
     assert prepared(arrays=c2.Arrays(as_palettes, in_memory.labels))[0].fingerprint == clean.fingerprint
     loaded = [data.store.load(data.plan.tasks[0].test, data.centre, (12, 12)) for data in (clean, messy)]
     assert (loaded[0] == loaded[1]).all()
