@@ -112,6 +112,17 @@ def test_the_correction_brings_past_means_nearer_to_those_of_their_images():
     assert error(True) < 0.8 * error(False)
 
 
+def test_without_the_correction_clients_send_nothing_about_their_earlier_features():
+    def uploaded(corrects):
+        engine = engine_of(method__correct_drift=corrects)
+        return engine.round(play(engine, 1))[1].summary["bytes_up"]
+
+    engine = engine_of()
+    width, senders = engine.federation.width, engine.timeline.round(1).active.sum()
+    gram, products, sums, count = width * (width + 1) // 2, width * width, 2 * width, 1
+    assert uploaded(True) - uploaded(False) == 4 * senders * (gram + products + sums + count)
+
+
 def test_the_rate_falls_with_the_share_of_the_images_that_are_at_hand():
     def updates(exponent):
         one_step = {"train__optimizer": "sgd", "train__epochs": 1, "train__batch_size": 99}

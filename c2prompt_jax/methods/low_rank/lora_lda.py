@@ -113,16 +113,22 @@ class LoraLda(Method):
 
     def before_testing(self, state: State, now: Round, clients: Clients) -> State:
         """Measures the held images again, and moves the statistics of past ones as those have moved."""
-        function = Partial(_drift_sums, self._features(state.measured_lora), self._features(state.lora))
+        old, new = self._features(state.measured_lora), self._features(state.lora)
         blank: Statistics = self._blank()["statistics"]
         measured, pairs = {"leaving": blank, "staying": blank}, []
         for name, chosen in ("leaving", now.leaving), ("staying", ~now.leaving):
-            if (who := chosen & now.active & ~now.unlabelled).any():
-                sums = clients.pool(f"drift, {name}", function, who=who, augment=False)
+            who = chosen & now.active & ~now.unlabelled
+            if not who.any():
+                continue
+            if self.settings.correct_drift:
+                sums = clients.pool(f"drift, {name}", Partial(_drift_sums, old, new), who=who, augment=False)
                 measured[name] = sums["by_class"] | {"gram": sums["paired"]["new_new"]}
                 pairs.append(sums["paired"])
+            else:
+                statistics = Partial(AdaptedFeatures.statistics, new)
+                measured[name] = clients.pool(f"class statistics, {name}", statistics, who=who, augment=False)
         past = in_float64(state.past)
-        if self.settings.correct_drift and sum(each["images"] for each in pairs) >= 2:
+        if sum(each["images"] for each in pairs) >= 2:
             distinct_share = self.federation.repeats.distinct_share_in(now.phase)
             past = fit_small_drift(PairedSums(**_total(*pairs)), distinct_share).sums(past)
         state = self._solved(state, measured["staying"], _total(past, measured["leaving"]))
