@@ -13,6 +13,7 @@ from c2prompt_jax.base.arrays import PyTree, for_each, take
 from c2prompt_jax.base.errors import C2PromptError
 from c2prompt_jax.base.names import RULE_ENTRY
 from c2prompt_jax.methods.markers import Keep, Memory
+from c2prompt_jax.methods.recipe import Optimizer
 from c2prompt_jax.methods.requests import Backend, Minimise, Send
 
 
@@ -70,11 +71,10 @@ class RuleMemory:
 
 def require_suitable_optimizer(rule: Rule, request: Minimise) -> None:
     optimizer = request.recipe.optimizer
-    is_plain = (
-        optimizer.optimizer == "sgd"
-        and optimizer.schedule == "constant"
-        and not (optimizer.momentum or optimizer.clip_norm or optimizer.warmup)
+    plain_sgd = Optimizer(
+        "sgd", weight_decay=optimizer.weight_decay, encoder_factor=optimizer.encoder_factor, epsilon=optimizer.epsilon
     )
+    is_plain = replace(optimizer, momentum=optimizer.momentum or None) == plain_sgd
     if any(memory.needs_plain_sgd for memory in rule.memories.values()) and not is_plain:
         raise C2PromptError(
             "SCAFFOLD reads a client's gradients off its update, which holds only under plain SGD. Set "

@@ -128,6 +128,9 @@ def test_a_run_with_controls_resumes_forks_and_opens(tmp_path):
     [
         ("linear", rules.scaffold, {}, "train.optimizer=sgd"),
         ("linear", rules.scaffold, SGD | {"train__momentum": 0.9}, "train.momentum"),
+        ("linear", rules.scaffold, SGD | {"train__clip_norm": 1.0}, "train.clip_norm"),
+        ("linear", rules.scaffold, SGD | {"train__schedule": "cosine"}, "train.schedule"),
+        ("linear", rules.scaffold, SGD | {"train__warmup": 0.1}, "train.warmup"),
         ("fed_lora", rules.moon, {"scenario": "overlapping"}, "same classes"),
         ("linear", rules.moon, {}, "trains prompts or LoRA"),
         ("ditto", rules.moon, {"method__tunes": "head"}, "trains prompts or LoRA"),
