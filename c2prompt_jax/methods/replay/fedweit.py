@@ -133,8 +133,7 @@ class FedWeit(Rehearsal):
 
     def __init__(self, settings: Any, federation: Federation) -> None:
         super().__init__(settings, federation)
-        # With its usual ε, Adam pushes down the row of a class that a batch lacks at the full rate, however small
-        # the gradient is, and so undoes the old classes.
+        # The port's large ε. With Adam's usual one, the earlier tasks are nearly forgotten.
         optimizer = replace(Optimizer.of(self.recipe.optimizer), epsilon=settings.adam_epsilon)
         self.recipe = self.recipe._replace(optimizer=optimizer)
 
